@@ -1,0 +1,151 @@
+"""The one open_clip model of a run. Sizes, activation and preprocessing are read from it."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import open_clip
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedduet.backbone.blocks import NOTHING, Attached, run_blocks
+from fedduet.errors import UserError
+
+PHOTO = "a photo of a"
+"""The project's fixed template: these words, the class name and a full stop."""
+
+SAMPLED_BLOCKS = (0, 5, 11)
+"""The image blocks, of 12, whose token means are among the frozen features."""
+
+
+class Names(NamedTuple):
+    """Class names, each with a full stop and the end token: ids [K, L], the end's position [K]."""
+
+    ids: Tensor
+    ends: Tensor
+
+
+@cache
+def tokenizer() -> Any:
+    return open_clip.SimpleTokenizer()
+
+
+class Backbone:
+    """Both towers, frozen unless a method unfreezes `model`.
+
+    With `mixed_precision`, the blocks run in bfloat16 on a GPU that has it. What the towers
+    return is float32 everywhere, so logits and losses keep their precision.
+    """
+
+    def __init__(self, model: Any, device: torch.device, mixed_precision: bool = False) -> None:
+        self.model = model.to(device).eval().requires_grad_(False)
+        self.device = device
+        self.bfloat16 = (
+            mixed_precision
+            and device.type == "cuda"
+            and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        self.preprocess: dict[str, Any] = model.visual.preprocess_cfg
+        self.embed_dim: int = model.visual.output_dim
+        self.image_width: int = model.visual.transformer.width
+        self.image_depth = len(model.visual.transformer.resblocks)
+        self.text_width: int = model.transformer.width
+        self.text_depth = len(model.transformer.resblocks)
+        self._start = torch.tensor([tokenizer().sot_token_id], device=device)
+        self._words: dict[str, Tensor] = {}
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device, mixed_precision: bool = False) -> "Backbone":
+        model = open_clip.create_model(f"local-dir:{folder}", require_pretrained=True)
+        return cls(model, device, mixed_precision)
+
+    @property
+    def scale(self) -> Tensor:
+        return self.model.logit_scale.exp()
+
+    def logits(self, image: Tensor, text: Tensor) -> Tensor:
+        """s·cos between image features [B, D] and text features [K, D]."""
+        return self.scale * F.normalize(image, dim=-1) @ F.normalize(text, dim=-1).T
+
+    def image_block(self, of_twelve: int) -> int:
+        """The image block at the relative depth of a 12-block tower's block."""
+        return round(of_twelve * (self.image_depth - 1) / 11)
+
+    def image(self, pixels: Tensor, attached: Attached = NOTHING) -> Tensor:
+        """[B, 3, H, W] -> image features [B, D], not normalised."""
+        return self.project(self.class_token(self.image_tokens(pixels), attached))
+
+    def image_tokens(self, pixels: Tensor, blocks: int = 0) -> Tensor:
+        """The tokens [B, L, W] after the first `blocks` blocks."""
+        with self._autocast():
+            x = self.model.visual._embeds(pixels)
+            for block in self.model.visual.transformer.resblocks[:blocks]:
+                x = block(x)
+        return x
+
+    def class_token(self, tokens: Tensor, attached: Attached = NOTHING, start: int = 0) -> Tensor:
+        """From the tokens entering block `start` to the class token after the last LayerNorm."""
+        visual = self.model.visual
+        with self._autocast():
+            x = run_blocks(visual.transformer.resblocks, tokens, attached, start=start)
+        return visual.ln_post(x.float())
+
+    def project(self, class_token: Tensor) -> Tensor:
+        return class_token @ self.model.visual.proj
+
+    @torch.no_grad()
+    def frozen_features(self, pixels: Tensor) -> dict[str, Tensor]:
+        """`image` [B, D], `class_token` [B, W], and `meanN` [B, W] for N in SAMPLED_BLOCKS."""
+        x, means = self.image_tokens(pixels), []
+        with self._autocast():
+            for block in self.model.visual.transformer.resblocks:
+                x = block(x)
+                means.append(x.float().mean(dim=1))
+        class_token = self.model.visual.ln_post(x[:, 0].float())
+        sampled = {f"mean{n}": means[self.image_block(n)] for n in SAMPLED_BLOCKS}
+        return {"image": self.project(class_token), "class_token": class_token, **sampled}
+
+    def words(self, text: str) -> Tensor:
+        """The word embeddings [n, W] of `text`, to serve as a context."""
+        if text not in self._words:
+            ids = tokenizer().encode(text)
+            self._words[text] = torch.tensor(ids, dtype=torch.long, device=self.device)
+        return self.model.token_embedding(self._words[text])
+
+    def names(self, classes: Sequence[str]) -> Names:
+        ids = [[*tokenizer().encode(f"{name}."), tokenizer().eot_token_id] for name in classes]
+        padded = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in ids], batch_first=True)
+        ends = torch.tensor([len(row) - 1 for row in ids])
+        return Names(padded.to(self.device), ends.to(self.device))
+
+    def text(self, context: Tensor, names: Names, attached: Attached = NOTHING) -> Tensor:
+        """Text features [K, D] of [start, context [n, W], name, ".", end], not normalised.
+
+        Under the causal mask padding cannot reach the end token, so none is computed.
+        """
+        model = self.model
+        head = torch.cat([model.token_embedding(self._start), context])
+        x = torch.cat([head.expand(len(names.ids), -1, -1), model.token_embedding(names.ids)], 1)
+        if (length := x.shape[1]) > model.context_length:
+            raise UserError(
+                f"a prompt of {len(context)} vectors and the longest class name take {length} "
+                f"tokens, and the backbone reads {model.context_length}. Shorten the prompt."
+            )
+        with self._autocast():
+            x = run_blocks(
+                model.transformer.resblocks,
+                x + model.positional_embedding[:length],
+                attached,
+                ends=names.ends + len(head),
+                mask=model.attn_mask[:length, :length],
+            )
+        x, projection = model.ln_final(x.float()), model.text_projection
+        if isinstance(projection, nn.Linear):
+            return projection(x)
+        return x if projection is None else x @ projection
+
+    def _autocast(self) -> torch.autocast:
+        kind = self.device.type if self.bfloat16 else "cpu"
+        return torch.autocast(kind, torch.bfloat16, enabled=self.bfloat16)

@@ -1,0 +1,45 @@
+"""Choosing the device, and measuring its memory."""
+
+import os
+import resource
+import sys
+
+import torch
+
+from fedduet.errors import UserError
+
+VARIABLE = "FEDDUET_DEVICE"
+
+
+def choose_device() -> torch.device:
+    """The device in $FEDDUET_DEVICE: cpu, cuda, cuda:N, or auto for a GPU if there is one."""
+    wanted = os.environ.get(VARIABLE, "auto")
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    if wanted.partition(":")[0] not in ("cpu", "cuda"):
+        raise UserError(f"{VARIABLE} is {wanted!r}. Set it to auto, cpu, cuda or cuda:N.")
+    device = torch.device(wanted)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"device is {wanted}, but torch sees no such GPU. Set device=cpu.")
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: the CUDA allocator's peak since the reset, or the process's resident peak so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

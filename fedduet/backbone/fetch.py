@@ -1,0 +1,76 @@
+"""Loading an open_clip model by name, refusing one that the towers cannot run, and storing it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import open_clip
+from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from fedduet.backbone.folder import folder_checksum
+from fedduet.backbone.jobs import CONFIG, WEIGHTS, Weights
+from fedduet.errors import UserError, unknown
+from fedduet.files import atomic, write_text
+
+
+def build(job: Weights, results: Path) -> None:
+    scheme, _, rest = job.source.partition(":")
+    name, tag = (job.source, None) if scheme in ("local-dir", "hf-hub") else (scheme, rest)
+    if tag is not None:
+        _check_tag(name, tag)
+    if scheme == "local-dir" and folder_checksum(Path(rest)) != job.identity:
+        raise UserError(f"{rest} has changed since this job was planned. Call again.")
+    try:
+        model = open_clip.create_model(name, tag, require_pretrained=True)
+        if scheme == "local-dir":
+            config = json.loads((Path(rest) / CONFIG).read_bytes())["model_cfg"]
+        else:
+            config = open_clip.get_model_config(name)
+    except (RuntimeError, OSError, ValueError, TypeError, SafetensorError) as error:
+        raise UserError(
+            f"cannot load the backbone {job.source}: {error}\n"
+            "Without a network, copy the model here and set backbone=local-dir:FOLDER."
+        ) from error
+    check_architecture(job.source, model, config)
+    save(job.output(results).parent, model, config, model.visual.preprocess_cfg)
+
+
+def save(folder: Path, model: Any, config: dict[str, Any], preprocess: dict[str, Any]) -> None:
+    with atomic(folder / WEIGHTS) as scratch:
+        save_file({name: value.contiguous() for name, value in model.state_dict().items()}, scratch)
+    write_text(folder / CONFIG, json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
+
+
+def check_architecture(name: str, model: Any, config: dict[str, Any]) -> None:
+    """Adapters and prompts attach to CLIP's own layout, and would silently miscompute another."""
+    visual = getattr(model, "visual", None)
+    if type(model) is not open_clip.CLIP or type(visual) is not VisionTransformer:
+        lack = "open_clip's own ViT image tower and CLIP text tower"
+    elif model.visual.pool_type != "tok" or model.visual.attn_pool is not None:
+        lack = "an image tower that is read at its class token"
+    elif model.text_pool_type != "argmax" or model.attn_mask is None:
+        lack = "a causal text tower that is read at its end token"
+    elif any("token" in key and value for key, value in config["text_cfg"].items()):
+        lack = "CLIP's own tokenizer"
+    elif any(
+        type(tower.resblocks[0]) is not ResidualAttentionBlock
+        for tower in (model.transformer, model.visual.transformer)
+    ):
+        lack = "plain residual attention blocks"
+    else:
+        return
+    raise UserError(f"the backbone {name} cannot be used: the methods need {lack}.")
+
+
+def _check_tag(name: str, tag: str) -> None:
+    if name not in open_clip.list_models():
+        vits = [model for model in open_clip.list_models() if model.startswith("ViT-")]
+        raise UserError(unknown("open_clip model", name, vits))
+    if tag not in (tags := open_clip.list_pretrained_tags_by_model(name)):
+        raise UserError(unknown(f"tag of {name}", tag, tags))
+    trained_with = open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False)
+    if trained_with != open_clip.get_model_config(name).get("quick_gelu", False):
+        right = f"{name}-quickgelu" if trained_with else name.removesuffix("-quickgelu")
+        raise UserError(f"{name} has the wrong activation for the {tag} weights. Use {right}:{tag}")

@@ -1,0 +1,64 @@
+"""The jobs that provide a backbone and what is computed from it once."""
+
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from fedduet.data.jobs import Data
+from fedduet.job import Job
+
+CONFIG = "open_clip_config.json"
+WEIGHTS = "open_clip_model.safetensors"
+
+
+class Weights(Job):
+    """A backbone as an open_clip folder in the store, so that later jobs need no network."""
+
+    builder = "fedduet.backbone.fetch"
+    unkeyed = frozenset({"source"})
+
+    source: str
+    """NAME:TAG, hf-hub:ID or local-dir:FOLDER."""
+    identity: str
+    """The source itself, or a folder's checksum."""
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "backbones" / self.key / CONFIG
+
+
+class DemoWeights(Job):
+    """The demo's tiny backbone."""
+
+    builder = "fedduet.backbone.pretrain"
+
+    source: str = "demo"
+    steps: PositiveInt = 700
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "pretrained" / self.key / CONFIG
+
+
+class Features(Job):
+    """The frozen image tower's features of every prepared image."""
+
+    builder = "fedduet.backbone.features"
+
+    data: Data
+    weights: Weights | DemoWeights
+    mixed_precision: bool
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "features" / self.key / "features.npz"
+
+
+class Anchors(Job):
+    """K-means centroids of word embeddings, for Fed-Duet's prompt pool."""
+
+    builder = "fedduet.backbone.anchors"
+
+    weights: Weights | DemoWeights
+    clusters: PositiveInt
+    seed: NonNegativeInt
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "anchors" / self.key / "anchors.npz"

@@ -1,0 +1,141 @@
+"""The configuration: a preset from workflow/presets, and the user's keys on top of it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
+
+from fedduet.data.jobs import Scheme
+from fedduet.errors import UserError, unknown
+from fedduet.federation.jobs import Protocol
+from fedduet.source_code import ROOT
+from fedduet.values import Value
+
+PRESETS = ROOT / "workflow" / "presets"
+T = TypeVar("T")
+V = TypeVar("V", bound=Value)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _distinct(values: list[T]) -> list[T]:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return values
+
+
+Choices = Annotated[
+    list[T], Field(min_length=1), BeforeValidator(_listed), AfterValidator(_distinct)
+]
+
+
+class Config(Value):
+    """fedduet's configuration. The preset supplies every key that is left out."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    preset: str = "demo"
+    """demo, quick, paper, or another file in workflow/presets."""
+    backbone: str = "ViT-B-16-quickgelu:openai"
+    """An open_clip NAME:TAG, hf-hub:ID, local-dir:FOLDER, or demo."""
+    archives: Path | None = None
+    """A folder searched recursively for the official file names before any download."""
+    verify: bool = True
+    """false accepts archives that are not the official ones, and marks the results."""
+    train_per_class: PositiveInt | None = None
+    """Keep only each class's first so many training images, by file name."""
+    test_per_class: PositiveInt | None = None
+    """Keep only each class's first so many test images, by file name."""
+    validation: float = Field(0, ge=0, lt=1)
+    """A share of the training images, held out and scored in place of the test set."""
+    methods: Choices[str] | None = None
+    """The rows of a table, each METHOD or METHOD:VARIANT. null: the table's own."""
+    datasets: Choices[str] | None = None
+    """null: the table's own."""
+    partitions: Choices[Scheme] | None = None
+    """iid, or beta and a Dirichlet concentration. null: the table's own."""
+    tasks: Choices[PositiveInt] | None = None
+    """Numbers of tasks. null: the table's own."""
+    seeds: Choices[NonNegativeInt] = [42, 2005, 2026]
+    """Each cell is the mean over these."""
+    clients: PositiveInt = 5
+    """The number of clients."""
+    rounds: PositiveInt = 10
+    """Rounds per task."""
+    participation: float = Field(1, gt=0, le=1)
+    """The share of the clients that takes part in a round."""
+    random_crop: bool = False
+    """Train on random resized crops, which turns feature caching off."""
+    optimisers: Literal["paper", "original"] = "paper"
+    """paper: Adam at 3e-5 with batch 16 for every method. original: each method's own."""
+    evaluation: Protocol = "dealt"
+    """How test images are shared among clients with private state."""
+    settings: dict[str, dict[str, Any]] = {}
+    """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
+    mixed_precision: bool = True
+    """Run the towers in bfloat16 on a GPU that has it."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU if there is one."""
+    threads: PositiveInt = 4
+    """CPU threads per job."""
+
+
+def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
+    """`kind(**values)`, with every fault reported by key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"]))
+            if fault["type"] == "extra_forbidden":
+                faults.append(unknown("key", key, kind.model_fields))
+            else:
+                message = fault["msg"].removeprefix("Value error, ")
+                faults.append(f"{key} is {fault['input']!r}: {message}." if key else f"{message}.")
+        raise UserError(f"{where}: " + "\n".join(faults)) from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold `key: value` lines.")
+    return content
+
+
+def read_preset(name: str) -> dict[str, Any]:
+    if name not in (known := [path.stem for path in PRESETS.glob("*.yaml")]):
+        raise UserError(unknown("preset", name, known))
+    return read_yaml(PRESETS / f"{name}.yaml")
+
+
+def load_config(given: Mapping[str, Any]) -> Config:
+    """The preset's keys, replaced by those `given`.
+
+    The result's `settings` are the user's alone: a variant stands between them and the preset's.
+    """
+    given = _nulls(dict(given))
+    preset = read_preset(str(given.get("preset", Config().preset)))
+    return validated(Config, {**preset, "settings": {}, **given}, "configuration")
+
+
+def _nulls(value: Any) -> Any:
+    """Snakemake's --config leaves `null` a string."""
+    if isinstance(value, Mapping):
+        return {key: _nulls(item) for key, item in value.items()}
+    return None if value in ("null", "None") else value

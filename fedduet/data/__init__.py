@@ -1,0 +1,1 @@
+"""Archives, prepared images, task streams and partitions. Nothing here imports torch."""

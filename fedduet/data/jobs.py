@@ -1,0 +1,81 @@
+"""The jobs that lead from an archive to client shards."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+
+from fedduet.job import Job
+
+
+class Archive(Job):
+    """A file of a dataset's distribution, identified by its checksum."""
+
+    builder = "fedduet.data.download"
+    unkeyed = frozenset({"urls", "found"})
+
+    name: str
+    sha256: str
+    urls: tuple[str, ...] = ()
+    found: Path | None = None
+    """A local copy, which takes the place of the download."""
+
+    def modules(self) -> tuple[str, ...]:
+        return ()
+
+    def output(self, results: Path) -> Path:
+        return self.found or results / "store" / "archives" / self.key / self.name
+
+
+class Data(Job):
+    """A dataset's prepared images."""
+
+    builder = "fedduet.data.prepare"
+
+    name: str
+    archives: tuple[Archive, ...] = ()
+    train_per_class: PositiveInt | None = None
+    test_per_class: PositiveInt | None = None
+    validation: float = Field(0, ge=0, lt=1)
+
+    def modules(self) -> tuple[str, ...]:
+        return (self.builder, f"fedduet.data.sources.{self.name}")
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "images" / self.name / self.key / "manifest.json"
+
+
+def concentration(scheme: str) -> float | None:
+    """Dirichlet's β in a partition's name; None for `iid`."""
+    if scheme == "iid":
+        return None
+    try:
+        beta = float(scheme.removeprefix("beta")) if scheme.startswith("beta") else 0
+    except ValueError:
+        beta = 0
+    if not 0 < beta < float("inf"):
+        raise ValueError(f"{scheme!r} is no partition. Write iid, or beta and a number: beta0.5")
+    return beta
+
+
+def _canonical(scheme: str) -> str:
+    beta = concentration(scheme)
+    return "iid" if beta is None else f"beta{beta:.12g}"
+
+
+Scheme = Annotated[str, AfterValidator(_canonical)]
+
+
+class Partition(Job):
+    """Which client holds each training image."""
+
+    builder = "fedduet.data.partition"
+
+    data: Data
+    scheme: Scheme
+    tasks: PositiveInt
+    clients: PositiveInt
+    seed: NonNegativeInt
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "partitions" / self.key / "owners.npz"

@@ -1,0 +1,50 @@
+"""Sharing each task's training images among the clients."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedduet.data.jobs import Partition, concentration
+from fedduet.data.store import Store
+from fedduet.data.stream import class_incremental
+from fedduet.files import Format
+from fedduet.seeds import derive
+
+FORMAT = Format("fedduet-partition", 1)
+
+
+def split(
+    labels: np.ndarray, clients: int, beta: float | None, rng: np.random.Generator
+) -> np.ndarray:
+    """The client of each image: even at random, or by Dirichlet(β) shares of each class.
+
+    There is one draw and no retry, so a client may get few images or none.
+    """
+    if beta is None:
+        return rng.permutation(clients)[rng.permutation(len(labels)) % clients]
+    owners = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        owners[rows] = apportion(len(rows), rng.dirichlet(np.full(clients, beta)))
+    return owners
+
+
+def apportion(count: int, shares: np.ndarray) -> np.ndarray:
+    """The owners of `count` items, in proportion to `shares`."""
+    bounds = np.rint(np.cumsum(shares) / shares.sum() * count).astype(np.int64)
+    return np.repeat(np.arange(len(shares)), np.diff(bounds, prepend=0))
+
+
+def build(job: Partition, results: Path) -> None:
+    store = Store(job.data.output(results))
+    owners = np.full(len(store), -1)
+    for task in class_incremental(store.manifest["class_order"], job.tasks):
+        rows = store.rows(task.classes, test=False)
+        rng = derive(job.seed, "partition", task.index)
+        owners[rows] = split(store.labels[rows], job.clients, concentration(job.scheme), rng)
+    FORMAT.write_arrays(job.output(results), {"owners": owners})
+
+
+def read_owners(path: Path) -> np.ndarray:
+    """The client of each row of the store; -1 for test images."""
+    return FORMAT.read_arrays(path)["owners"]

@@ -1,0 +1,1 @@
+"""One module per dataset, each with a `SOURCE` and a `read` function."""

@@ -1,0 +1,1 @@
+"""Raw counts from a model, and metrics from raw counts."""

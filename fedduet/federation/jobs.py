@@ -1,0 +1,37 @@
+"""The job that trains and scores one method in one setting with one seed."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Weights
+from fedduet.data.jobs import Data, Partition
+from fedduet.job import Job
+
+Protocol = Literal["dealt", "full", "matched"]
+
+
+class Run(Job):
+    builder = "fedduet.federation.train"
+
+    method: str
+    settings: dict[str, Any]
+    """Every field of the method's `Settings`, validated."""
+    data: Data
+    partition: Partition
+    """It also holds the number of tasks and clients, and the run's seed."""
+    weights: Weights | DemoWeights
+    features: Features | None = None
+    anchors: Anchors | None = None
+    evaluation: Protocol = "dealt"
+    mixed_precision: bool = True
+
+    @property
+    def name(self) -> str:
+        split = self.partition
+        return f"{self.method}/{self.data.name}_{split.scheme}_T{split.tasks}_seed{split.seed}"
+
+    def modules(self) -> tuple[str, ...]:
+        return (self.builder, f"fedduet.methods.{self.method}")
+
+    def output(self, results: Path) -> Path:
+        return results / "runs" / self.name / self.key / "record.json"

@@ -1,0 +1,148 @@
+"""The one task, round and client loop."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedduet.backbone.device import peak_memory, reset_peak_memory
+from fedduet.data.stream import Task
+from fedduet.federation.examples import Examples, Images
+from fedduet.federation.link import Link, Tap, size
+from fedduet.federation.method import Exchange, Method, Predictor, Setup, Turn
+from fedduet.federation.settings import MethodSettings
+from fedduet.federation.state import Message, State
+from fedduet.seeds import derive
+
+
+@contextmanager
+def seeded(device: torch.device, *purpose: int | str) -> Iterator[np.random.Generator]:
+    """Seed torch's generators (initialisation and dropout use them), and yield one of NumPy's."""
+    rng = derive(*purpose)
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed := int(rng.integers(2**63)))
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield rng
+
+
+class Federation:
+    """A server and its clients, simulated in turn on one backbone.
+
+    `server` and `clients` are all the state there is. `log` has one entry per exchange.
+    """
+
+    def __init__(
+        self,
+        kind: type[Method[Any]],
+        settings: MethodSettings,
+        setup: Setup,
+        seed: int,
+        tap: Tap | None = None,
+    ) -> None:
+        self.settings, self.seed, self.device = settings, seed, setup.backbone.device
+        with seeded(self.device, seed, "start"):
+            self.method = kind(settings, setup)
+            self.server: State = self.method.start()
+        self.clients: list[State] = [{} for _ in range(setup.clients)]
+        self.order: Sequence[int] = range(setup.clients)
+        """The order in which clients work. No result depends on it."""
+        self.log: list[dict[str, Any]] = []
+        self.peak_memory = 0
+        self._links = [Link(client, self._count) for client in self.order]
+        self._deployed: dict[int, Message] = {}
+        self._bytes: Counter[str] = Counter()
+        self._tap = tap
+
+    def learn(self, task: Task, shards: Sequence[Examples]) -> None:
+        """Run one task, and leave every client ready to predict."""
+        method = self.method
+        present = [client for client in self.order if len(shards[client])]
+
+        for exchange in method.opening():
+            self._exchange(exchange, task, -1, present, shards)
+
+        training = Exchange("round", method.train, method.send, method.merge)
+        for round_ in range(method.rounds):
+            self._exchange(training, task, round_, self._sample(present, task, round_), shards)
+
+        for exchange in method.closing():
+            self._exchange(exchange, task, method.rounds, present, shards)
+
+        deploy = Exchange("deploy", self._receive, method.deploy)
+        self._exchange(deploy, task, method.rounds, self.order, shards)
+
+    def predictor(self, client: int, task: Task) -> Predictor:
+        """The client's classifier over the classes seen, valid until the next one is made."""
+        with torch.no_grad():
+            predict = self.method.predictor(self.clients[client], self._deployed[client], task.seen)
+        return torch.no_grad()(predict)
+
+    def shards(self, task: Task, images: Images, owners: np.ndarray) -> list[Examples]:
+        """Each client's training images for `task`."""
+        rows = images.store.rows(task.classes, test=False)
+        position = np.zeros(len(images.store.classes), dtype=np.int64)
+        position[list(task.classes)] = range(len(task.classes))
+        augment = getattr(self.settings, "random_crop", False)
+        parts = (rows[owners[rows] == client] for client in range(len(self.clients)))
+        return [Examples(images, own, position[images.store.labels[own]], augment) for own in parts]
+
+    def _exchange(
+        self,
+        exchange: Exchange,
+        task: Task,
+        round_: int,
+        clients: Sequence[int],
+        shards: Sequence[Examples],
+    ) -> None:
+        notes: dict[int, dict[str, float]] = defaultdict(dict)
+
+        @contextmanager
+        def turn(hook: str, client: int) -> Iterator[Turn]:
+            purpose = (self.seed, task.index, round_, exchange.name, hook, client)
+            with seeded(self.device, *purpose) as rng:
+                yield Turn(task, round_, client, rng, notes[client])
+
+        replies = {}
+        for client in clients:
+            with turn("send", client) as now:
+                message = self._links[client].down(exchange.send(self.server, now))
+            reset_peak_memory(self.device)
+            with turn("work", client) as now:
+                reply = exchange.work(self.clients[client], message, shards[client], now)
+            self.peak_memory = max(self.peak_memory, peak_memory(self.device))
+            replies[client] = self._links[client].up(reply)
+        if replies:
+            with turn("merge", -1) as now:
+                exchange.merge(self.server, dict(sorted(replies.items())), now)
+
+        self.log.append(
+            {
+                "task": task.index,
+                "round": round_,
+                "exchange": exchange.name,
+                "clients": sorted(clients),
+                "bytes_down": self._bytes.pop("down", 0),
+                "bytes_up": self._bytes.pop("up", 0),
+                "notes": {str(client): own for client, own in sorted(notes.items()) if own},
+            }
+        )
+
+    def _sample(self, present: list[int], task: Task, round_: int) -> list[int]:
+        count = max(1, round(getattr(self.settings, "participation", 1) * len(present)))
+        rng = derive(self.seed, task.index, round_, "participants")
+        chosen = rng.permutation(sorted(present))[:count]
+        return [client for client in present if client in chosen]
+
+    def _receive(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
+        self._deployed[turn.client] = message
+        return {}
+
+    def _count(self, direction: str, client: int, payload: Message) -> None:
+        self._bytes[direction] += size(payload)
+        if self._tap:
+            self._tap(direction, client, payload)

@@ -1,0 +1,124 @@
+"""What the loop asks of a method. docs/adding-a-method.md walks through an example."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from fedduet.backbone.clip import PHOTO, Backbone, Names
+from fedduet.data.stream import Classes, Task
+from fedduet.federation.examples import Batch, Examples
+from fedduet.federation.settings import MethodSettings
+from fedduet.federation.state import Message, Replies, State
+
+S = TypeVar("S", bound=MethodSettings)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the server and all clients know before the run."""
+
+    backbone: Backbone
+    classes: Sequence[str]
+    clients: int
+    tasks: int
+    anchors: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call of a method. `rng` and torch's generator are seeded for this call alone."""
+
+    task: Task
+    round: int
+    """From 0. Before a task's rounds it is -1, and after them the number of rounds."""
+    client: int
+    """The client that works or is sent to; -1 while the server merges."""
+    rng: np.random.Generator
+    notes: dict[str, float] = field(default_factory=dict)
+    """Figures for the run record, such as losses. They are not traffic."""
+
+
+class Prediction(NamedTuple):
+    """Logits [B, K], with the image features [B, D] and text features [K, D] behind them."""
+
+    logits: Tensor
+    image: Tensor
+    text: Tensor
+
+
+Predictor = Callable[[Batch], Prediction]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The server sends, each client with images works and replies, and the server merges."""
+
+    name: str
+    work: Callable[[State, Message, Examples, Turn], Message]
+    send: Callable[[State, Turn], Message] = lambda server, turn: {}
+    merge: Callable[[State, Replies, Turn], None] = lambda server, replies, turn: None
+
+
+class Method(Generic[S]):
+    """The rules of an algorithm, and one working copy of its trainable modules.
+
+    Whatever must outlast a call goes in the server's state or the client's, both plain
+    dictionaries. Server hooks see no client state and no images; client hooks see no server state.
+    """
+
+    def __init__(self, settings: S, setup: Setup) -> None:
+        self.settings, self.setup = settings, setup
+        self.backbone, self.device = setup.backbone, setup.backbone.device
+        self._names: dict[Classes, Names] = {}
+
+    @property
+    def rounds(self) -> int:
+        return getattr(self.settings, "rounds", 0)
+
+    def start(self) -> State:
+        """Server: its first state. A client's first state is empty."""
+        return {}
+
+    def opening(self) -> list[Exchange]:
+        """Exchanges before each task's first round."""
+        return []
+
+    def send(self, server: State, turn: Turn) -> Message:
+        """Server: what `turn.client` needs for a round. What it already holds does not travel."""
+        return server
+
+    def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
+        """Client: one round of local work. Returns the upload."""
+        raise NotImplementedError
+
+    def merge(self, server: State, replies: Replies, turn: Turn) -> None:
+        """Server: take in a round's uploads, of which there is at least one."""
+        raise NotImplementedError
+
+    def closing(self) -> list[Exchange]:
+        """Exchanges after each task's last round."""
+        return []
+
+    def deploy(self, server: State, turn: Turn) -> Message:
+        """Server: what `turn.client` needs in order to predict after a task."""
+        return self.send(server, turn)
+
+    def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
+        """Client: its classifier over `classes`. Runs without gradients, and changes no state."""
+        raise NotImplementedError
+
+    def names(self, classes: Classes) -> Names:
+        if classes not in self._names:
+            self._names[classes] = self.backbone.names([self.setup.classes[c] for c in classes])
+        return self._names[classes]
+
+    def template(self, classes: Classes, words: str = PHOTO) -> Tensor:
+        """Text features [K, D] of "`words` NAME."."""
+        return self.backbone.text(self.backbone.words(words), self.names(classes))
+
+    def compare(self, image: Tensor, text: Tensor) -> Prediction:
+        """CLIP's own prediction from these features."""
+        return Prediction(self.backbone.logits(image, text), image, text)

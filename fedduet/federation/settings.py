@@ -1,0 +1,70 @@
+"""What a method declares about itself. Planning reads this, so it must not import torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedduet.values import Value
+
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Optimiser = Literal["adam", "adamw", "sgd"]
+
+
+@dataclass(frozen=True)
+class About:
+    label: str
+    """The method's name in tables."""
+    features: bool = False
+    """It reads the frozen image tower's features, so they are cached for it."""
+    personal: bool = False
+    """Clients predict with private state, so each is scored with its own model."""
+    batch_dependent: bool = False
+    """A prediction depends on the other images of the test batch."""
+    reference: bool = False
+    """Its row stands below the rule, and is left out of the bolding."""
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Named groups of settings, chosen as `method:variant`."""
+
+
+class MethodSettings(Value):
+    """All of a method's settings are in its run key, so it declares only those that it reads."""
+
+    paper_optimiser: ClassVar[Mapping[str, Any]] = {}
+    """The values that `optimisers: paper` puts in place of the defaults."""
+
+    def anchor_count(self) -> int | None:
+        """How many K-means anchors the method needs, if any."""
+        return None
+
+
+class TrainSettings(MethodSettings):
+    """Local training by gradients. A subclass restates the defaults where its original differs."""
+
+    rounds: PositiveInt = 10
+    participation: float = Field(1, gt=0, le=1)
+    """The share of the clients with images that takes part in a round."""
+    random_crop: bool = False
+    """Train on random resized crops (scale 0.9 to 1), which turns feature caching off."""
+    epochs: PositiveInt = 1
+    batch_size: PositiveInt = 16
+    optimiser: Optimiser = "adam"
+    lr: PositiveFloat = 3e-5
+    weight_decay: NonNegativeFloat = 0
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """Adam's betas. The first is also SGD's momentum."""
+    eps: PositiveFloat = 1e-8
+    warmup_steps: NonNegativeInt | None = None
+    """Linear warm-up, for a quarter of the round at most, then cosine decay. None: constant."""
+    clip_norm: PositiveFloat | None = None
+
+    paper_optimiser: ClassVar[Mapping[str, Any]] = {
+        "optimiser": "adam",
+        "lr": 3e-5,
+        "batch_size": 16,
+        "weight_decay": 0,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+    }

@@ -1,0 +1,82 @@
+"""Local training: the one optimisation loop that all gradient methods use."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedduet.errors import UserError
+from fedduet.federation.examples import Batch, Examples
+from fedduet.federation.method import Turn
+from fedduet.federation.settings import TrainSettings
+
+Losses = dict[str, Tensor]
+"""Named terms, already weighted. Their sum is minimised."""
+
+
+def fit(
+    parameters: Iterable[Tensor] | list[dict[str, Any]],
+    losses: Callable[[Batch], Losses],
+    shard: Examples,
+    turn: Turn,
+    settings: TrainSettings,
+    *,
+    adjust: Callable[[Batch], None] | None = None,
+    smallest_batch: int = 1,
+) -> float:
+    """Train with a fresh optimiser, and return the last epoch's mean loss.
+
+    `adjust` may change the gradients before each step. Each term's mean goes into `turn.notes`;
+    reading those is the only time that the host waits for the device.
+    """
+    optimiser = _optimiser(parameters, settings)
+    groups = optimiser.param_groups
+    rates = [group["lr"] for group in groups]
+    trained = [parameter for group in groups for parameter in group["params"]]
+    steps, step = settings.epochs * math.ceil(len(shard) / settings.batch_size), 0
+    for _ in range(settings.epochs):
+        sums: Losses = {}
+        seen = 0
+        for batch in shard.batches(settings.batch_size, turn.rng):
+            if len(batch) < smallest_batch:
+                continue
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate * schedule(step, steps, settings.warmup_steps)
+            terms = losses(batch)
+            torch.stack(list(terms.values())).sum().backward(inputs=trained)
+            if adjust:
+                adjust(batch)
+            if settings.clip_norm:
+                torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm, foreach=True)
+            optimiser.step()
+            optimiser.zero_grad()
+            sums = {name: sums.get(name, 0) + t.detach() * len(batch) for name, t in terms.items()}
+            step, seen = step + 1, seen + len(batch)
+    means = {name: float(total) / seen for name, total in sums.items()}
+    if not math.isfinite(total := sum(means.values())):
+        raise UserError(
+            f"training diverged in task {turn.task.index + 1} on client {turn.client}: the losses "
+            f"are {means}. Lower the method's lr under `settings`."
+        )
+    turn.notes.update(means)
+    return total
+
+
+def schedule(step: int, steps: int, warmup_steps: int | None) -> float:
+    """The factor on the learning rate at `step` (from 0) of a round's `steps`."""
+    if warmup_steps is None:
+        return 1.0
+    warmup = min(warmup_steps, steps // 4)
+    if step < warmup:
+        return (step + 1) / warmup
+    return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+
+
+def _optimiser(parameters: Any, settings: TrainSettings) -> torch.optim.Optimizer:
+    common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+    if settings.optimiser == "sgd":
+        return torch.optim.SGD(parameters, momentum=settings.betas[0], **common)
+    kind = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
+    return kind(parameters, betas=settings.betas, eps=settings.eps, fused=True, **common)

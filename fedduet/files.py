@@ -1,0 +1,88 @@
+"""Atomic writes, checksums, and the version stamp that every stored format carries."""
+
+import hashlib
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedduet.errors import UserError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    try:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Format(NamedTuple):
+    """A kind of stored file, in JSON or npz, at the version that this release writes."""
+
+    name: str
+    version: int
+
+    def write_json(self, path: Path, content: Mapping[str, Any]) -> None:
+        stamped = {"format": self.name, "version": self.version, **content}
+        write_text(path, json.dumps(stamped, indent=1, allow_nan=False) + "\n")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        with self.reading(path):
+            return self.check(path, dict(json.loads(path.read_text(encoding="utf-8"))))
+
+    def write_arrays(self, path: Path, arrays: Mapping[str, Any]) -> None:
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, format=self.name, version=self.version, **arrays)
+
+    def read_arrays(self, path: Path, *names: str) -> dict[str, np.ndarray]:
+        """The arrays called `names`, or all of them."""
+        with self.reading(path), np.load(path) as stored:
+            self.check(path, {name: stored[name].item() for name in ("format", "version")})
+            wanted = names or [name for name in stored if name not in ("format", "version")]
+            return {name: stored[name] for name in wanted}
+
+    def check(self, path: Path, content: dict[str, Any]) -> dict[str, Any]:
+        """`content` without its stamp."""
+        if content.pop("format", None) != self.name:
+            raise UserError(f"{path} is not a {self.name} file.")
+        if (version := content.pop("version", None)) != self.version:
+            raise UserError(
+                f"{path} has version {version} of the {self.name} format, and this release "
+                f"reads version {self.version}. Update fedduet."
+            )
+        return content
+
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        """Report a missing or malformed file by name."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise UserError(f"{path} is missing. Build it first.") from error
+        except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"{path} is damaged ({error}). Delete its folder to have it built again."
+            ) from error

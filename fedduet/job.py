@@ -1,0 +1,61 @@
+"""A job is a value that describes one stored result. Its key says where that result lives."""
+
+import hashlib
+import importlib
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fedduet.source_code import fingerprint
+from fedduet.values import Value
+
+
+class Job(Value):
+    """The key hashes the job's fields, the keys of the jobs among them, and its code.
+
+    It is part of the output's path, so an output that exists is never stale.
+    """
+
+    builder: ClassVar[str]
+    """The module whose `build(job, results)` writes the output."""
+    unkeyed: ClassVar[frozenset[str]] = frozenset()
+    """Fields that say where something is, not what it is."""
+
+    def modules(self) -> tuple[str, ...]:
+        """The modules whose code decides the result."""
+        return (self.builder,)
+
+    def output(self, results: Path) -> Path:
+        """The file that is written last, and so proves the result whole."""
+        raise NotImplementedError
+
+    @cached_property
+    def key(self) -> str:
+        fields = {name: value for name, value in self._fields() if name not in self.unkeyed}
+        text = json.dumps([fields, fingerprint(*self.modules())], sort_keys=True, default=_identity)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def inputs(self) -> list["Job"]:
+        """The jobs whose outputs this one reads."""
+        values = (v if isinstance(v, tuple) else (v,) for _, v in self._fields())
+        return [item for items in values for item in items if isinstance(item, Job)]
+
+    def build(self, results: Path) -> None:
+        importlib.import_module(self.builder).build(self, results)
+
+    def ensure(self, results: Path) -> Path:
+        """Build the output and whatever it needs, unless it exists."""
+        if not self.output(results).exists():
+            for job in self.inputs():
+                job.ensure(results)
+            self.build(results)
+        return self.output(results)
+
+    def _fields(self) -> Iterator[tuple[str, Any]]:
+        return ((name, getattr(self, name)) for name in type(self).model_fields)
+
+
+def _identity(value: Value) -> Any:
+    return value.key if isinstance(value, Job) else value.model_dump(mode="json")

@@ -1,0 +1,79 @@
+"""Identifying the user's own archives and model folders by content, before any job runs."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from fedduet.backbone.folder import folder_checksum
+from fedduet.backbone.jobs import DemoWeights, Weights
+from fedduet.data.jobs import Archive
+from fedduet.errors import UserError
+from fedduet.files import sha256, write_text
+
+
+class LocalFiles:
+    """Checksums are remembered under `results` until a file's size or times change."""
+
+    def __init__(self, results: Path) -> None:
+        self._cache = results / "store" / "checksums"
+
+    def checksum(self, path: Path) -> str:
+        stat = path.stat()
+        stamp = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        entry = self._cache / hashlib.sha256(os.fsencode(stamp)).hexdigest()
+        if not entry.exists():
+            write_text(entry, sha256(path))
+        return entry.read_text()
+
+    def archive(self, official: Archive, folder: Path | None, verify: bool) -> Archive:
+        """The copy of `official` under `folder` if there is one, or else its download."""
+        if folder is None:
+            return official
+        if not (folder := folder.expanduser()).is_dir():
+            raise UserError(f"archives: {folder} is not a folder.")
+        copies = {self.checksum(path): path for path in _search(folder, official.name)}
+        if not copies:
+            return official
+        if official.sha256 in copies:
+            return Archive(
+                name=official.name, sha256=official.sha256, found=copies[official.sha256]
+            )
+        if len(copies) > 1:
+            paths = ", ".join(map(str, copies.values()))
+            raise UserError(f"archives: these differ, and none is official. Keep one: {paths}")
+        ((checksum, path),) = copies.items()
+        if verify:
+            raise UserError(
+                f"{path} is not the official archive: its checksum is {checksum}, not "
+                f"{official.sha256}. Replace it, or set verify=false to use it and mark the results."
+            )
+        return Archive(name=official.name, sha256=checksum, found=path)
+
+    def weights(self, backbone: str) -> Weights | DemoWeights:
+        if backbone == "demo":
+            return DemoWeights()
+        scheme, _, rest = backbone.partition(":")
+        if not (scheme and rest):
+            raise UserError(
+                f"backbone is {backbone!r}. Write NAME:TAG (ViT-B-16-quickgelu:openai), "
+                "hf-hub:ID, local-dir:FOLDER or demo."
+            )
+        if scheme != "local-dir":
+            return Weights(source=backbone, identity=backbone)
+        folder = Path(rest).expanduser()
+        identity = folder_checksum(folder, self.checksum)
+        return Weights(source=f"local-dir:{folder}", identity=identity)
+
+
+def _search(folder: Path, name: str) -> list[Path]:
+    """Files called `name` below `folder`, through links too, since datasets are often linked in."""
+    found, visited = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders.sort()
+        if name in files:
+            found.append(Path(parent, name))
+    return found

@@ -1,0 +1,1 @@
+"""Which runs each table needs, and its rendering. Nothing here imports torch."""

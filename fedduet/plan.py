@@ -1,0 +1,97 @@
+"""From a configuration to jobs. Every key is known before any job runs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedduet.backbone.jobs import Anchors, Features
+from fedduet.config import load_config, read_preset, validated
+from fedduet.data.jobs import Data, Partition
+from fedduet.data.source import source
+from fedduet.data.stream import class_incremental
+from fedduet.errors import UserError, unknown
+from fedduet.federation.jobs import Run
+from fedduet.federation.settings import MethodSettings
+from fedduet.job import Job
+from fedduet.local_files import LocalFiles
+from fedduet.registry import declaration
+
+COMMON = ("rounds", "participation", "random_crop")
+"""Top-level keys that reach every method with a setting of that name."""
+
+
+class Plan:
+    """Makes the runs of one configuration, and remembers them and their inputs in `jobs`."""
+
+    def __init__(self, config: Mapping[str, Any], results: Path = Path("results")) -> None:
+        self.config, self.results = load_config(config), results
+        self.jobs: dict[str, Job] = {}
+        self._preset_settings = read_preset(self.config.preset).get("settings", {})
+        self._files = LocalFiles(results)
+        self._weights = self._files.weights(self.config.backbone)
+        self._data: dict[str, Data] = {}
+        for method in self.config.settings:  # a typo is an error even if no table has that row
+            declaration(method)
+            self.settings(method)
+
+    def banner(self) -> str:
+        hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
+        preset, backbone = self.config.preset, self.config.backbone
+        return f"fedduet: preset {preset}, backbone {backbone}." + hint * (preset != "paper")
+
+    def settings(self, row: str) -> MethodSettings:
+        """The settings of METHOD or METHOD:VARIANT. Later layers win."""
+        method, _, variant = row.partition(":")
+        about, kind = declaration(method).about, declaration(method).settings
+        if variant and variant not in about.variants:
+            raise UserError(unknown(f"variant of {method}", variant, about.variants))
+        layers = {
+            **(kind.paper_optimiser if self.config.optimisers == "paper" else {}),
+            **self._preset_settings.get(method, {}),
+            **{name: getattr(self.config, name) for name in COMMON if name in kind.model_fields},
+            **about.variants.get(variant, {}),
+            **self.config.settings.get(method, {}),
+        }
+        return validated(kind, layers, f"settings of {method}")
+
+    def data(self, name: str) -> Data:
+        if name not in self._data:
+            config = self.config
+            self._data[name] = Data(
+                name=name,
+                archives=tuple(
+                    self._files.archive(official, config.archives, config.verify)
+                    for official in source(name).archives
+                ),
+                train_per_class=config.train_per_class,
+                test_per_class=None if config.validation else config.test_per_class,
+                validation=config.validation,
+            )
+        return self._data[name]
+
+    def run(self, row: str, dataset: str, partition: str, tasks: int, seed: int) -> Run:
+        config, weights, data = self.config, self._weights, self.data(dataset)
+        method, settings = row.partition(":")[0], self.settings(row)
+        class_incremental(source(dataset).class_order, tasks)  # refuses too many tasks
+        split = {"scheme": partition, "tasks": tasks, "clients": config.clients, "seed": seed}
+        features = Features(data=data, weights=weights, mixed_precision=config.mixed_precision)
+        clusters = settings.anchor_count()
+        run = Run(
+            method=method,
+            settings=settings.model_dump(mode="json"),
+            data=data,
+            partition=validated(Partition, {"data": data, **split}, "run"),
+            weights=weights,
+            features=features if declaration(method).about.features else None,
+            anchors=Anchors(weights=weights, clusters=clusters, seed=seed) if clusters else None,
+            evaluation=config.evaluation,
+            mixed_precision=config.mixed_precision,
+        )
+        self._remember(run)
+        return run
+
+    def _remember(self, job: Job) -> None:
+        if job.key not in self.jobs:
+            self.jobs[job.key] = job
+            for needed in job.inputs():
+                self._remember(needed)
