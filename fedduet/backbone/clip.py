@@ -121,16 +121,18 @@ class Backbone:
         return Names(padded.to(self.device), ends.to(self.device))
 
     def text(self, context: Tensor, names: Names, attached: Attached = NOTHING) -> Tensor:
-        """Text features [K, D] of [start, context [n, W], name, ".", end], not normalised.
+        """Text features [K, D] of [start, context, name, ".", end], not normalised.
 
-        Under the causal mask padding cannot reach the end token, so none is computed.
+        `context` is [n, W], or [K, n, W] for one per name. Under the causal mask padding cannot
+        reach the end token, so none is computed beyond the longest name.
         """
         model = self.model
-        head = torch.cat([model.token_embedding(self._start), context])
-        x = torch.cat([head.expand(len(names.ids), -1, -1), model.token_embedding(names.ids)], 1)
+        count, between = len(names.ids), context.shape[-2]
+        start = model.token_embedding(self._start).expand(count, -1, -1)
+        x = torch.cat([start, context.expand(count, -1, -1), model.token_embedding(names.ids)], 1)
         if (length := x.shape[1]) > model.context_length:
             raise UserError(
-                f"a prompt of {len(context)} vectors and the longest class name take {length} "
+                f"a prompt of {between} vectors and the longest class name take {length} "
                 f"tokens, and the backbone reads {model.context_length}. Shorten the prompt."
             )
         with self._autocast():
@@ -138,7 +140,7 @@ class Backbone:
                 model.transformer.resblocks,
                 x + model.positional_embedding[:length],
                 attached,
-                ends=names.ends + len(head),
+                ends=names.ends + 1 + between,
                 mask=model.attn_mask[:length, :length],
             )
         x, projection = model.ln_final(x.float()), model.text_projection
