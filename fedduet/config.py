@@ -68,7 +68,7 @@ class Config(Value):
     """iid, or beta and a Dirichlet concentration. null: the table's own."""
     tasks: Choices[PositiveInt] | None = None
     """Numbers of tasks. null: the table's own."""
-    seeds: Choices[NonNegativeInt] = [42, 2005, 2026]
+    seeds: Choices[NonNegativeInt] = Field([42, 2005, 2026])
     """Each cell is the mean over these."""
     clients: PositiveInt = 5
     """The number of clients."""
@@ -82,7 +82,7 @@ class Config(Value):
     """paper: Adam at 3e-5 with batch 16 for every method. original: each method's own."""
     evaluation: Protocol = "dealt"
     """How test images are shared among clients with private state."""
-    settings: dict[str, dict[str, Any]] = {}
+    settings: dict[str, dict[str, Any]] = Field({})
     """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
     mixed_precision: bool = True
     """Run the towers in bfloat16 on a GPU that has it."""

@@ -45,7 +45,8 @@ class LocalFiles:
         if verify:
             raise UserError(
                 f"{path} is not the official archive: its checksum is {checksum}, not "
-                f"{official.sha256}. Replace it, or set verify=false to use it and mark the results."
+                f"{official.sha256}. Replace it, or set verify=false to use it and mark the "
+                "results."
             )
         return Archive(name=official.name, sha256=checksum, found=path)
 

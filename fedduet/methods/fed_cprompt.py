@@ -1,0 +1,142 @@
+"""Fed-CPrompt (Bagwe et al., "Fed-CPrompt: Contrastive Prompt for Rehearsal-Free Federated
+Continual Learning", 2023): each task trains its own components of key and value prefixes in the
+first image blocks, under a loss that holds features near the global model's and away from the
+previous task's.
+
+Departures: CLIP's image tower and text classifier replace an ImageNet ViT and its linear head.
+The contrastive loss is the one in the authors' code, on features. All clients learn the same task
+at the same time.
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from fedduet.backbone.blocks import Attached
+from fedduet.data.stream import Classes
+from fedduet.errors import UserError
+from fedduet.federation.examples import Batch, Examples
+from fedduet.federation.method import Method, Predictor, Setup, Turn
+from fedduet.federation.settings import About, TrainSettings
+from fedduet.federation.state import (
+    Message,
+    Replies,
+    State,
+    average_uploads,
+    keep,
+    to_device,
+    under,
+    within,
+)
+from fedduet.federation.training import Losses, fit
+from fedduet.methods._components import (
+    PARTS,
+    affinity,
+    joined,
+    new_components,
+    prompted_blocks,
+    weighted_prompts,
+)
+
+ABOUT = About("Fed-CPrompt", features=True)
+BLOCKS = range(5)
+
+
+class Settings(TrainSettings):
+    lr: PositiveFloat = 1e-4
+    batch_size: PositiveInt = 64
+    components: PositiveInt = 100
+    """Per block, shared evenly among the tasks."""
+    prefix_length: PositiveInt = 4
+    """A prompt holds so many keys, and as many values."""
+    attraction: NonNegativeFloat = 1000
+    repulsion: NonNegativeFloat = 10
+    margin: NonNegativeFloat = 1
+
+
+def contrastive(
+    z: Tensor, downloaded: Tensor, previous: Tensor | None, settings: Settings
+) -> Tensor:
+    """L_c, summed over the batch. The first task has no `previous` model."""
+    pull = settings.attraction * (z - downloaded).square().sum()
+    if previous is None:
+        return pull
+    return (settings.margin + pull - settings.repulsion * (z - previous).square().sum()).relu()
+
+
+class FedCPrompt(Method[Settings]):
+    """The server keeps task t's components as `t/…`."""
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        if settings.components < setup.tasks:
+            raise UserError(
+                f"fed_cprompt cannot share {settings.components} components among {setup.tasks} "
+                "tasks. Raise `components` under `settings`."
+            )
+        self.blocks = prompted_blocks(self.backbone, BLOCKS)
+
+    def start(self) -> State:
+        count, tokens = (
+            self.settings.components // self.setup.tasks,
+            2 * self.settings.prefix_length,
+        )
+        sets: list[Message] = []
+        for _ in range(self.setup.tasks):
+            sets.append(
+                new_components(len(self.blocks), count, tokens, self.backbone.image_width, sets)
+            )
+        return {f"{t}/{part}": own[part] for t, own in enumerate(sets) for part in PARTS}
+
+    def send(self, server: State, turn: Turn) -> Message:
+        opened = (f"{t}/{part}" for t in range(turn.task.index + 1) for part in PARTS)
+        return {name: server[name] for name in opened}
+
+    def sets(self, message: Message) -> list[State]:
+        tasks = range(len(message) // len(PARTS))
+        return [to_device(within(str(t), message), self.device) for t in tasks]
+
+    def class_token(self, batch: Batch, components: Message) -> Tensor:
+        """z [B, W]."""
+        mask = components["mask"].softmax(dim=-1)
+        weights = affinity(batch.frozen("class_token"), components["key"], mask)
+        keys, values = weighted_prompts(weights, components["prompt"]).chunk(2, dim=2)
+        prefixes = {block: (keys[i], values[i]) for i, block in enumerate(self.blocks)}
+        tokens = self.backbone.image_tokens(batch.pixels)
+        return self.backbone.class_token(tokens, Attached(prefixes=prefixes))
+
+    def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
+        *frozen, current = self.sets(message)
+        downloaded, text = joined([*frozen, current]), self.template(turn.task.classes)
+        trained = {part: nn.Parameter(value.clone()) for part, value in current.items()}
+        previous = None
+        if frozen:
+            previous = shard.memo("previous", lambda batch: self.class_token(batch, joined(frozen)))
+
+        def losses(batch: Batch) -> Losses:
+            with torch.no_grad():
+                anchor = self.class_token(batch, downloaded)
+            z = self.class_token(batch, joined([*frozen, trained]))
+            logits = self.backbone.logits(self.backbone.project(z), text)
+            before = previous(batch) if previous else None
+            return {
+                "cross_entropy": F.cross_entropy(logits, batch.labels),
+                "contrastive": contrastive(z, anchor, before, self.settings),
+            }
+
+        fit(trained.values(), losses, shard, turn, self.settings)
+        upload = {part: keep(value) for part, value in trained.items()}
+        return {**under(str(turn.task.index), upload), "count": shard.count}
+
+    def merge(self, server: State, replies: Replies, turn: Turn) -> None:
+        server.update(average_uploads(replies, str(turn.task.index), by_count=True))
+
+    def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
+        components, text = joined(self.sets(message)), self.template(classes)
+        return lambda batch: self.compare(
+            self.backbone.project(self.class_token(batch, components)), text
+        )
+
+
+METHOD = FedCPrompt

@@ -1,0 +1,183 @@
+"""Powder's protocol and local training."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from fedduet.backbone.blocks import Attached
+from fedduet.data.stream import Classes
+from fedduet.federation.examples import Batch, Examples
+from fedduet.federation.method import Exchange, Method, Prediction, Predictor, Setup, Turn
+from fedduet.federation.settings import TrainSettings
+from fedduet.federation.state import Message, Replies, State, keep, to_device, under, within
+from fedduet.federation.training import Losses, fit
+from fedduet.methods._components import (
+    PARTS,
+    affinity,
+    new_components,
+    prompted_blocks,
+    weighted_prompts,
+)
+from fedduet.methods.powder.correlation import class_correlation, slot_correlation
+
+BLOCKS = (4, 5, 6)
+
+
+class Settings(TrainSettings):
+    lr: PositiveFloat = 0.005
+    batch_size: PositiveInt = 64
+    components: PositiveInt = 10
+    """Per slot and block."""
+    tokens: PositiveInt = 8
+    top_k: PositiveInt = 3
+    """The slots that a client trains with, and the entries kept in a row of H."""
+    power: PositiveFloat = 30
+    temperature: PositiveFloat = 3
+    distillation_weight: NonNegativeFloat = 1
+
+
+def dual_distillation(
+    student: Tensor, teacher: Tensor, labels: Tensor, closeness: Tensor, temperature: float
+) -> Tensor:
+    """τ² Σ_b w_b KL(teacher ‖ student) without the true class, for w = softmax(1 − `closeness`)."""
+    others = torch.arange(student.shape[1] - 1, device=labels.device)
+    others = others + (others >= labels[:, None])
+    new, old = ((x.gather(1, others) / temperature).log_softmax(dim=1) for x in (student, teacher))
+    divergence = F.kl_div(new, old, reduction="none", log_target=True).sum(dim=1)
+    return temperature**2 * (1 - closeness).softmax(dim=0) @ divergence
+
+
+class Powder(Method[Settings]):
+    """The server keeps `slot/i/…`, `signature/i`, G as `correlation`, and for each client its
+    current slot `own/c` and rows of H `related/c`. A client keeps a copy of its current slot."""
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        self.blocks = prompted_blocks(self.backbone, BLOCKS)
+
+    def start(self) -> State:
+        return {"correlation": torch.zeros(0, 0)}
+
+    def slots(self, server: State) -> list[State]:
+        return [within(f"slot/{i}", server) for i in range(len(server["correlation"]))]
+
+    def mixtures(self, server: State, rows: Tensor, parts: Sequence[str] = PARTS) -> State:
+        """Θ̄_i = Σ_j G_ij Θ_j for these `rows` of G, as one set of components."""
+        slots = self.slots(server)
+        stacked = {part: torch.stack([slot[part] for slot in slots], dim=1) for part in parts}
+        return {
+            n: torch.einsum("ij,lj...->li...", rows, x).flatten(1, 2) for n, x in stacked.items()
+        }
+
+    def opening(self) -> list[Exchange]:
+        return [
+            Exchange("enrol", lambda *_: {}, merge=self.open_slots),
+            Exchange("correlate", self.sign, self.send_keys, self.correlate),
+        ]
+
+    def open_slots(self, server: State, replies: Replies, turn: Turn) -> None:
+        settings, slots = self.settings, self.slots(server)
+        shape = (len(self.blocks), settings.components, settings.tokens, self.backbone.image_width)
+        for client in replies:
+            server[f"own/{client}"] = torch.tensor(len(slots))
+            slots.append(new_components(*shape, slots))
+            server.update(under(f"slot/{len(slots) - 1}", slots[-1]))
+        server["correlation"] = torch.block_diag(server["correlation"], torch.eye(len(replies)))
+
+    def send_keys(self, server: State, turn: Turn) -> Message:
+        message = under("all", self.mixtures(server, server["correlation"], ("key", "mask")))
+        if turn.round < 0:
+            message |= under("slot", self.slots(server)[server[f"own/{turn.client}"]])
+        return message
+
+    def sign(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
+        """The signature of each class that the client holds."""
+        client.update(within("slot", message))
+        keys = to_device(within("all", message), self.device)
+        weights = affinity(shard.frozen("class_token"), keys["key"], keys["mask"])
+        held = shard.labels.unique()
+        members = F.normalize((held[:, None] == shard.labels).float(), p=1, dim=1)
+        return {
+            "signature": keep(torch.einsum("cb,lbm->clm", members, weights)),
+            "held": keep(held),
+        }
+
+    def store_signatures(self, server: State, replies: Replies, turn: Turn) -> None:
+        for client, reply in replies.items():
+            server[f"signature/{int(server[f'own/{client}'])}"] = reply["signature"]
+
+    def correlate(self, server: State, replies: Replies, turn: Turn) -> None:
+        self.store_signatures(server, replies, turn)
+        signatures = [server[f"signature/{i}"] for i in range(len(server["correlation"]))]
+        power, kept = self.settings.power, self.settings.top_k
+        server["correlation"] = slot_correlation(signatures, power)
+        for client, reply in replies.items():
+            rows = class_correlation(signatures, int(server[f"own/{client}"]), power, kept)
+            every_class = rows.new_zeros(len(turn.task.classes), rows.shape[1])
+            server[f"related/{client}"] = every_class.index_copy(0, reply["held"], rows)
+
+    def send(self, server: State, turn: Turn) -> Message:
+        own, correlation = server[f"own/{turn.client}"], server["correlation"]
+        nearest = correlation[own].argsort(descending=True, stable=True)[: self.settings.top_k]
+        return {
+            **self.mixtures(server, correlation[nearest]),
+            "shares": correlation[nearest, own],
+            "related": server[f"related/{turn.client}"],
+        }
+
+    def image(self, batch: Batch, stem: Tensor, components: Message) -> Tensor:
+        """Image features, from the `stem` of tokens that enters the first prompted block."""
+        weights = affinity(batch.frozen("class_token"), components["key"], components["mask"])
+        slots = weights.shape[-1] // self.settings.components
+        prompts = weighted_prompts(weights, components["prompt"]) / slots
+        attached = Attached(tokens=dict(zip(self.blocks, prompts, strict=True)))
+        return self.backbone.project(self.backbone.class_token(stem, attached, self.blocks[0]))
+
+    def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
+        settings, text = self.settings, self.template(turn.task.classes)
+        received, before = to_device(message, self.device), to_device(client, self.device)
+        closeness = received["related"].amax(dim=1)
+        own = {part: nn.Parameter(before[part].clone()) for part in PARTS}
+
+        def losses(batch: Batch) -> Losses:
+            # Θ_o enters mixture i with the weight G_io, so that mixture follows its moves.
+            moves = {
+                part: torch.einsum("i,l...->li...", received["shares"], own[part] - before[part])
+                for part in PARTS
+            }
+            mixtures = {part: received[part] + moves[part].flatten(1, 2) for part in PARTS}
+            stem = self.backbone.image_tokens(batch.pixels, self.blocks[0])
+            logits = self.backbone.logits(self.image(batch, stem, mixtures), text)
+            terms = {"cross_entropy": F.cross_entropy(logits, batch.labels)}
+            if turn.task.index or turn.round:
+                teacher = self.backbone.logits(self.image(batch, stem, received), text)
+                terms["distillation"] = settings.distillation_weight * dual_distillation(
+                    logits, teacher, batch.labels, closeness[batch.labels], settings.temperature
+                )
+            return terms
+
+        fit(own.values(), losses, shard, turn, settings)
+        client.update({part: keep(value) for part, value in own.items()})
+        return dict(client)
+
+    def merge(self, server: State, replies: Replies, turn: Turn) -> None:
+        for client, reply in replies.items():
+            server.update(under(f"slot/{int(server[f'own/{client}'])}", reply))
+
+    def closing(self) -> list[Exchange]:
+        return [Exchange("refresh", self.sign, self.send_keys, self.store_signatures)]
+
+    def deploy(self, server: State, turn: Turn) -> Message:
+        return under("all", self.mixtures(server, server["correlation"]))
+
+    def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
+        components, text = to_device(within("all", message), self.device), self.template(classes)
+
+        def predict(batch: Batch) -> Prediction:
+            stem = self.backbone.image_tokens(batch.pixels, self.blocks[0])
+            return self.compare(self.image(batch, stem, components), text)
+
+        return predict
