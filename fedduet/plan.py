@@ -54,6 +54,13 @@ class Plan:
         }
         return validated(kind, layers, f"settings of {method}")
 
+    def changed_settings(self, row: str) -> dict[str, Any]:
+        """The row's settings that the preset or the user has set, with the values in force."""
+        method = row.partition(":")[0]
+        names = {**self._preset_settings.get(method, {}), **self.config.settings.get(method, {})}
+        values = self.settings(row).model_dump(mode="json")
+        return {name: values[name] for name in names}
+
     def data(self, name: str) -> Data:
         if name not in self._data:
             config = self.config

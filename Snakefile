@@ -1,0 +1,28 @@
+"""Builds the tables of the Fed-Duet paper: ./run snakemake --cores all results/table1.tex"""
+
+from pathlib import Path
+
+from snakemake.utils import min_version
+
+min_version("9.0")
+
+
+configfile: Path(workflow.basedir) / "config.yaml"
+
+
+# Otherwise the default profile's one GPU would also limit a cluster to one job at a time.
+resource_scopes:
+    gpu="local",
+
+
+include: "workflow/rules/plan.smk"
+include: "workflow/rules/data.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/paper.smk"
+
+
+rule all:
+    default_target: True
+    localrule: True
+    input:
+        expand("results/{table}.tex", table=ORDERS),

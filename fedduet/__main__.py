@@ -1,0 +1,3 @@
+from fedduet.cli import main
+
+main()

@@ -1,0 +1,18 @@
+"""From a partition and a backbone to a run record."""
+
+
+rule train:
+    """One method in one setting with one seed."""
+    input:
+        job_inputs,
+    output:
+        "results/runs/{method}/{setting}/{key}/record.json",
+    log:
+        "results/logs/train/{method}/{setting}-{key}.log",
+    threads: THREADS
+    resources:
+        gpu=GPUS,
+    params:
+        job=job_json,
+    shell:
+        BUILD
