@@ -66,7 +66,8 @@ class Evaluator:
         shares = self.shares[:, rows]
         correct = np.zeros_like(shares)
 
-        for model, own in enumerate(shares if personal else shares.any(axis=0, keepdims=True)):
+        streams = shares if personal else np.atleast_2d(shares.any(axis=0))
+        for model, own in enumerate(streams):
             if own.any():
                 scores = self._predict(predictor(model), rows[own], truth[own])
                 scorers = slice(model, model + 1) if personal else slice(None)

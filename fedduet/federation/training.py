@@ -57,8 +57,8 @@ def fit(
     means = {name: float(total) / seen for name, total in sums.items()}
     if not math.isfinite(total := sum(means.values())):
         raise UserError(
-            f"training diverged in task {turn.task.index + 1} on client {turn.client}: the losses "
-            f"are {means}. Lower the method's lr under `settings`."
+            f"training diverged in task {turn.task.index + 1}, round {turn.round + 1}, on client "
+            f"{turn.client}: the losses are {means}. Lower the method's lr under `settings`."
         )
     turn.notes.update(means)
     return total

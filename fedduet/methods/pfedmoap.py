@@ -109,8 +109,11 @@ class PFedMoAP(Method[Settings]):
         def losses(batch: Batch) -> Losses:
             return {"cross_entropy": F.cross_entropy(predict(batch).logits, batch.labels)}
 
-        gate = {"params": self.gate.parameters(), "lr": self.settings.gate_lr}
-        fit([{"params": [context]}, gate], losses, shard, turn, self.settings)
+        groups: list[dict[str, Any]] = [
+            {"params": [context]},
+            {"params": self.gate.parameters(), "lr": self.settings.gate_lr},
+        ]
+        fit(groups, losses, shard, turn, self.settings)
         client.clear()
         client.update(under("gate", snapshot(self.gate)), context=keep(context))
         client.update(under("expert", experts))

@@ -1,5 +1,6 @@
 """What a caption says about the runs behind a table."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -56,9 +57,14 @@ def _sentences(target: Target, order: Order, records: Sequence[Record]) -> Itera
             sizes = f"{own['n_train']:,} training and {own['n_test']:,} {scored} images"
             yield f"{own['label']}{origin}: {sizes}."
         yield _training(config)
-        for row in order.rows:
-            if row.changed:
-                yield f"{row.label}: {', '.join(f'{k}={v}' for k, v in row.changed.items())}."
+        yield from _changed_settings(order)
+
+
+def _changed_settings(order: Order) -> Iterator[str]:
+    labels = defaultdict(list)
+    for row in order.rows:
+        labels[", ".join(f"{key}={value}" for key, value in row.changed.items())].append(row.label)
+    return (f"{', '.join(own)}: {changes}." for changes, own in labels.items() if changes)
 
 
 def _backbone(config: Config) -> str:

@@ -1,0 +1,51 @@
+import os
+import shutil
+
+import open_clip
+import pytest
+import torch
+
+from fedduet.backbone.fetch import save
+from fedduet.backbone.pretrain import PREPROCESS
+from fedduet.source_code import ROOT
+from tests.world import ARCHITECTURE, World, pattern_store, tiny_model
+
+torch.set_num_threads(min(2, torch.get_num_threads()))  # more only slow the tiny models down
+
+
+def need(present, reason):
+    """Skip a test whose input is absent. CI sets FEDDUET_NO_SKIPS, and so fails instead."""
+    if not present:
+        (pytest.fail if os.getenv("FEDDUET_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    present = (folder / "data").is_dir() and (folder / "models" / "mini-clip").is_dir()
+    need(present, "needs the dataset samples and mini-clip in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pdflatex():
+    need(shutil.which("pdflatex"), "needs pdflatex (Debian: texlive-latex-recommended)")
+    return ["pdflatex", "-interaction=nonstopmode", "-halt-on-error"]
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    return World(pattern_store(tmp_path_factory.mktemp("store")), tiny_model())
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny model")
+    save(folder, tiny_model(), ARCHITECTURE, PREPROCESS)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vit_b16():
+    torch.manual_seed(0)
+    return open_clip.create_model("ViT-B-16-quickgelu")

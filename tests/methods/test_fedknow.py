@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import nnls
+
+from fedduet.federation.state import within
+from fedduet.methods import fedknow
+from fedduet.methods.fedknow import project
+from tests.world import TASKS, changed, shaken
+
+
+def test_only_a_conflicting_gradient_is_turned():
+    references = torch.tensor([[0.0, 1.0]])
+    turned, conflict = project(torch.tensor([1.0, -1.0]), references, 0.5)
+    assert conflict
+    assert turned.tolist() == pytest.approx([1, 0], abs=2e-3)
+    kept, conflict = project(torch.tensor([1.0, 1.0]), references, 0.5)
+    assert not conflict
+    assert kept.tolist() == [1, 1]
+
+
+def test_a_turned_gradient_is_clipped():
+    turned, _ = project(torch.tensor([300.0, -1.0]), torch.tensor([[0.0, 1.0]]), 0.5)
+    assert turned.norm() == pytest.approx(50)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 11])
+def test_the_projection_solves_the_quadratic_programme(count):
+    rng = np.random.default_rng(count)
+    for _ in range(10):
+        references = rng.normal(size=(count, 20)) / 3
+        gradient = rng.normal(size=20)
+        gradient *= -np.sign(references[0] @ gradient)
+        quadratic = references @ references.T + 1e-3 * np.eye(count)
+        root = np.linalg.cholesky(quadratic)
+        linear = references @ gradient + 0.5 * quadratic.sum(axis=1)
+        v = nnls(root.T, -np.linalg.solve(root, linear))[0] + 0.5
+        turned, _ = project(torch.tensor(gradient).float(), torch.tensor(references).float(), 0.5)
+        np.testing.assert_allclose(turned, gradient + v @ references, atol=1e-4)
+        assert (references @ turned.numpy() >= -1e-3 * v - 1e-4).all()
+
+
+def test_the_projection_changes_the_second_task_alone(world, monkeypatch):
+    trial = world.trial("fedknow").learn()
+    first = dict(trial.server)
+    trial.learn()
+    assert any(n.get("projected_share") for e in trial.federation.log for n in e["notes"].values())
+    monkeypatch.setattr(fedknow, "project", lambda g, *_: (g, torch.tensor(False)))
+    plain = world.trial("fedknow").learn()
+    assert not changed(first, plain.server)
+    assert changed(trial.server, plain.learn().server)
+
+
+def test_a_client_keeps_one_frozen_pruned_teacher_per_task(world):
+    trial = world.trial("fedknow").learn()
+    first, client = dict(trial.clients[0]), trial.clients[0]
+    local = trial.uploads(0)[-1]["body.weight"]
+    kept = first["teacher/0/body.weight"] != 0
+    assert local[kept].abs().min() >= local[~kept].abs().max()
+    assert not first["teacher/0/body.weight"][kept].equal(local[kept])  # it was tuned
+    trial.learn(2)
+    assert {name.rsplit("/", 1)[0] for name in client} == {"teacher/0", "teacher/1", "teacher/2"}
+    assert not changed(within("teacher/0", first), within("teacher/0", client))
+    for task in range(3):
+        assert client[f"teacher/{task}/body.weight"].count_nonzero() == round(0.1 * 48 * 64)
+    assert all(upload["body.weight"].all() for upload in trial.uploads())
+
+
+def test_altering_a_teacher_changes_its_row_of_the_references(world):
+    trial = world.trial("fedknow", dropout=0, softmax=False).learn(2)
+    method, client = trial.method, trial.clients[0]
+    method.begin_task(client, trial.server, None, trial.turn(2))
+    before = method.references(trial.batch(2), method.teachers(client, TASKS[2]))
+    client |= shaken({name: v for name, v in client.items() if name.startswith("teacher/1")})
+    after = method.references(trial.batch(2), method.teachers(client, TASKS[2]))
+    assert (before != after).any(dim=1).tolist() == [False, False, True]
+
+
+def test_the_server_takes_the_unweighted_mean(world):
+    trial = world.trial("fedknow", (2, 30), rounds=1).learn()
+    small, large = (trial.uploads(client)[-1]["head.bias"] for client in range(2))
+    torch.testing.assert_close(trial.server["head.bias"], (small + large) / 2)

@@ -1,0 +1,103 @@
+"""From a configuration to runs."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from fedduet.config import Config
+from fedduet.errors import UserError
+from fedduet.paper.order import plan_table
+from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES
+from fedduet.plan import Plan
+from fedduet.registry import method_names
+from fedduet.source_code import ROOT
+
+
+@pytest.fixture
+def keys(tmp_path):
+    def keys(table="table1", **config):
+        return {run.name: run.key for run in plan_table(Plan(config, tmp_path), table)[1]}
+
+    return keys
+
+
+def test_the_paper_preset_plans_the_whole_grid_once(keys):
+    table1, table16 = keys(preset="paper"), keys("table16", preset="paper")
+    counts = Counter(name.split("/")[0] for name in table1)
+    assert sum(counts[method] for method in FULL_TUNING + PEFT) == 432
+    assert [counts[method] for method in REFERENCES] == [36] * 3
+    assert len(set(table1.values())) == len(table1)
+    assert table16.items() < table1.items()
+
+
+def test_features_are_shared_by_methods_partitions_and_seeds(tmp_path):
+    _, runs = plan_table(Plan({"preset": "paper"}, tmp_path), "table1")
+    assert len({run.features.key for run in runs if run.features}) == 2
+    tuned = {run.method for run in runs if not run.features}
+    assert tuned >= {*FULL_TUNING, "fedduet", "local_only"}
+    assert not tuned & {*PEFT, *REFERENCES} - {"fedduet", "local_only"}
+
+
+def test_the_paper_preset_gives_every_method_the_papers_optimiser(tmp_path):
+    paper, original = (
+        Plan({"preset": "paper", "optimisers": o}, tmp_path) for o in ("paper", "original")
+    )
+    for method in FULL_TUNING + PEFT:
+        own = paper.settings(method)
+        assert (own.optimiser, own.lr, own.batch_size, own.weight_decay) == ("adam", 3e-5, 16, 0)
+    assert (original.settings("pfedmoap").optimiser, original.settings("powder").lr) == (
+        "sgd",
+        0.005,
+    )
+
+
+def test_a_variant_stands_between_the_preset_and_the_user(tmp_path):
+    plan = Plan({"preset": "quick", "settings": {"fedduet": {"weight_decay": "0.5"}}}, tmp_path)
+    plain, released = plan.settings("fedduet"), plan.settings("fedduet:released")
+    assert (plain.lr, released.lr, released.weight_decay, released.rounds) == (1e-3, 3e-4, 0.5, 6)
+
+
+@pytest.mark.parametrize(
+    ("change", "repeated"),
+    [
+        ({"settings": {"fedprox": {"mu": 0.123}}}, {"fedprox"}),
+        ({"rounds": 7}, set(method_names()) - {"zeroshot", "fed_ridge"}),
+        ({"train_per_class": 3}, set(method_names())),
+        ({"threads": 3, "device": "auto", "seeds": ["42", "1"], "tasks": "5"}, set()),
+    ],
+)
+def test_a_change_repeats_only_the_runs_that_read_it(keys, change, repeated):
+    before, after = keys(), keys(**change)
+    assert {name.split("/")[0] for name in before if before[name] != after[name]} == repeated
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"round": 3}, "unknown key 'round'. Did you mean 'rounds'"),
+        ({"preset": "papr"}, "Did you mean 'paper'"),
+        ({"methods": ["fedprx"]}, "Did you mean 'fedprox'"),
+        ({"methods": ["fedduet:relesed"]}, "Did you mean 'released'"),
+        ({"methods": []}, "methods is"),
+        ({"seeds": [1, 1]}, "1 is listed twice"),
+        ({"datasets": ["cifar10"]}, "Did you mean 'cifar100'"),
+        ({"partitions": ["beta0"]}, "'beta0' is no partition"),
+        ({"tasks": [101]}, "101 tasks from 100 classes"),
+        ({"settings": {"fedduet": {"top_k": 9}}}, r"top_k \(9\) exceeds experts \(8\)"),
+        ({"settings": {"fedprox": {"muu": 1}}, "methods": "fedavg"}, "fedprox: unknown key 'muu'"),
+        ({"backbone": "ViT-B-16"}, "Write NAME:TAG"),
+        ({"backbone": "local-dir:nowhere"}, "there is no nowhere/open_clip_config.json"),
+        ({"preset": "quick", "archives": "nowhere"}, "nowhere is not a folder"),
+    ],
+)
+def test_a_bad_configuration_is_refused_by_name(keys, config, message):
+    with pytest.raises(UserError, match=message):
+        keys(**config)
+
+
+def test_the_schema_and_the_manual_are_in_step_with_the_configuration():
+    schema = json.loads((ROOT / "workflow" / "schemas" / "config.schema.json").read_text())
+    assert schema == Config.model_json_schema(), "write it anew: see docs/development.md"
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert not [key for key in Config.model_fields if f"`{key}`" not in manual]
