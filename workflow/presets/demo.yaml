@@ -11,5 +11,10 @@ optimisers: original
 device: cpu
 threads: 1
 settings:
+  # At their default of 3e-5 these methods would hardly move in so few steps.
+  fedavg: &full {lr: 1.0e-3}
+  fedprox: *full
+  fed_ewc: *full
+  fed_lwf: *full
   fedduet: &fedduet {lr: 1.0e-2, semantic_lr: 3.0e-4}
   local_only: *fedduet
