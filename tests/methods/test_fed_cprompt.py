@@ -69,3 +69,12 @@ def test_old_components_are_used_and_unopened_ones_are_not(world):
 def test_fewer_components_than_tasks_are_refused(world):
     with pytest.raises(UserError, match="2 components among 3 tasks"):
         world.trial("fed_cprompt", components=2)
+
+
+def test_training_builds_on_the_old_components(world):
+    def upload(shift):
+        trial = world.trial("fed_cprompt", attraction=0, repulsion=0).learn()
+        trial.server["0/prompt"] = trial.server["0/prompt"] + shift
+        return trial.train(task=1)
+
+    assert changed(upload(0), upload(1))

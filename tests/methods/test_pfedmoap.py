@@ -67,3 +67,11 @@ def test_the_global_prompt_is_weighted_by_images(world):
     trial = world.trial("pfedmoap", (9, 27), rounds=1).learn()
     expected = 0.25 * trial.server["pool/0"] + 0.75 * trial.server["pool/1"]
     torch.testing.assert_close(trial.server["global/context"], expected)
+
+
+def test_the_gate_persists_while_the_prompt_restarts_from_the_global_one(world):
+    trial = world.trial("pfedmoap").learn()
+    client, gate = trial.clients[0], within("gate", trial.clients[0])
+    trial.method.settings = trial.settings.model_copy(update={"lr": 0, "gate_lr": 0})
+    assert trial.train(task=1)["global/context"].equal(trial.server["global/context"])
+    assert not changed(within("gate", client), gate)

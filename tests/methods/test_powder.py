@@ -88,3 +88,20 @@ def test_distillation_is_zero_at_a_rounds_start_and_off_in_the_first(world):
 
     assert terms(8) == [None, pytest.approx(0, abs=1e-6)]  # one step a round
     assert terms(24)[1] > 1e-5
+
+
+def test_the_own_slot_learns_through_every_mixture_that_holds_it(world):
+    trial = world.trial("powder", (12, 12)).learn()
+    trial.server["correlation"] = torch.tensor([[0.75, 0.25], [0.4, 0.6]])
+    message, own = dict(trial.method.send(trial.server, trial.turn())), dict(trial.clients[0])
+    assert message["shares"].tolist() == pytest.approx([0.75, 0.4])
+    assert changed(trial.train(message=message | {"shares": torch.tensor([0, 0.4])}), own)
+
+
+def test_related_classes_change_the_weights_of_distillation(world):
+    def upload(related):
+        trial = world.trial("powder", (24,), lr=0.05).learn()
+        trial.server["related/0"] = torch.tensor(related)
+        return trial.train(round_=1)
+
+    assert changed(upload([[1.0], [1.0], [1.0]]), upload([[1.0], [0.4], [0.4]]))
