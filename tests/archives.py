@@ -4,9 +4,12 @@ import io
 import pickle
 import tarfile
 import zipfile
+from itertools import product
 
 import numpy as np
 from PIL import Image
+
+from fedduet.data.sources.domainnet import DOMAINS
 
 
 def cifar100(folder, train=3, test=2, meta=None):
@@ -45,3 +48,26 @@ def tiny_imagenet(folder):
             add(f"train/{wnid}/{wnid}_boxes.txt", "")
             add(f"val/images/v{wnid}.JPEG", image.getvalue())
     return path
+
+
+FOLDERS = ("cello", "cell_phone", "The_Eiffel_Tower", "t-shirt")
+"""In label order, which is not their sorted order."""
+
+
+def domainnet(folder, count=2, size=(12, 9)):
+    """A synthetic stand-in. Red is 50 times the label, green 40 times the domain's number."""
+    for part, domain in enumerate(DOMAINS):
+        kind, lists = "png" if domain == "quickdraw" else "jpg", {"train": [], "test": []}
+        with zipfile.ZipFile(folder / f"{domain}.zip", "w") as archive:
+            archive.writestr(f"{domain}/cello/in_no_list.jpg", "not an image")
+            for (label, name), split, i in product(enumerate(FOLDERS), lists, range(count)):
+                if (domain, split, name) != ("painting", "train", "t-shirt"):
+                    image = io.BytesIO()
+                    Image.new("RGB", size, (50 * label, 40 * part, 0)).save(image, "PNG")
+                    archive.writestr(
+                        member := f"{domain}/{name}/{split}_{i}.{kind}", image.getvalue()
+                    )
+                    lists[split].append(f"{member} {label}\n")
+        for split, lines in lists.items():
+            (folder / f"{domain}_{split}.txt").write_text("".join(lines))
+    return folder

@@ -6,7 +6,6 @@ import numpy as np
 
 from fedduet.data.jobs import Partition, concentration
 from fedduet.data.store import Store
-from fedduet.data.stream import class_incremental
 from fedduet.files import Format
 from fedduet.seeds import derive
 
@@ -38,8 +37,8 @@ def apportion(count: int, shares: np.ndarray) -> np.ndarray:
 def build(job: Partition, results: Path) -> None:
     store = Store(job.data.output(results))
     owners = np.full(len(store), -1)
-    for task in class_incremental(store.manifest["class_order"], job.tasks):
-        rows = store.rows(task.classes, test=False)
+    for task in store.tasks(job.tasks):
+        rows = store.task_rows(task, test=False)
         rng = derive(job.seed, "partition", task.index)
         owners[rows] = split(store.labels[rows], job.clients, concentration(job.scheme), rng)
     FORMAT.write_arrays(job.output(results), {"owners": owners})

@@ -1,10 +1,12 @@
 """From archives to a store: the caps per class, and the validation split."""
 
+import gzip
+import os
 import pickle
 import tarfile
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from fedduet.seeds import derive
 MALFORMED = (
     tarfile.TarError,
     zipfile.BadZipFile,
+    gzip.BadGzipFile,
     zlib.error,
     pickle.UnpicklingError,
     EOFError,
@@ -35,15 +38,19 @@ def build(job: Data, results: Path) -> None:
             raise UserError(f"{path} has changed: its checksum is {found}, not {archive.sha256}.")
     try:
         with module.read(*paths) as contents:
-            if len(contents.classes) != len(source.class_order):
-                raise ValueError(f"{len(contents.classes)} classes, not {len(source.class_order)}")
+            order = source.class_order or range(len(contents.classes))
+            if len(contents.classes) != len(order):
+                raise ValueError(f"{len(contents.classes)} classes, not {len(order)}")
             write_store(
                 job.output(results),
                 *select(contents, job),
+                side=source.side,
+                threads=int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1)),
                 label=source.label,
+                stream=source.stream,
                 official=[a.sha256 for a in job.archives] == [a.sha256 for a in source.archives],
                 classes=contents.classes,
-                class_order=source.class_order,
+                class_order=list(order),
             )
     except MALFORMED as error:
         names = ", ".join(map(str, paths))
@@ -54,28 +61,30 @@ def select(contents: Contents, job: Data) -> tuple[list[Entry], list[Entry]]:
     """The images to train on and to score. With `validation`, no test image is among them."""
     train = _first(contents.train, job.train_per_class)
     test = {} if job.validation else _first(contents.test, job.test_per_class)
-    kept: list[Entry] = []
-    scored: list[Entry] = []
-    for label, name in enumerate(contents.classes):
-        own, held = train.get(label, []), test.get(label, [])
-        if job.validation:
-            order = derive("validation", label).permutation(len(own))
+    if job.validation:
+        for group, own in train.items():
+            order = derive("validation", *group).permutation(len(own))
             cut = round(job.validation * len(own))
-            own, held = ([own[i] for i in sorted(part)] for part in (order[cut:], order[:cut]))
-        if not own or not held:
+            train[group], test[group] = (
+                [own[i] for i in sorted(p)] for p in (order[cut:], order[:cut])
+            )
+    kept, scored = ([e for group in sorted(split) for e in split[group]] for split in (train, test))
+
+    # A class may be absent from one domain, but not from all.
+    trained, tested = (Counter(entry.label for entry in split) for split in (kept, scored))
+    for label, name in enumerate(contents.classes):
+        if not trained[label] or not tested[label]:
             cure = " Change `validation` or raise `train_per_class`." if job.validation else ""
             raise UserError(
-                f"class {name!r} of {job.name} has {len(own)} images to train on and "
-                f"{len(held)} to score, and needs one of each.{cure}"
+                f"class {name!r} of {job.name} has {trained[label]} images to train on and "
+                f"{tested[label]} to score, and needs one of each.{cure}"
             )
-        kept += own
-        scored += held
     return kept, scored
 
 
-def _first(entries: Iterable[Entry], cap: int | None) -> dict[int, list[Entry]]:
-    """Each class's first `cap` entries by file name."""
-    by_class = defaultdict(list)
+def _first(entries: Iterable[Entry], cap: int | None) -> dict[tuple[int, int], list[Entry]]:
+    """The first `cap` entries by file name, for each part and class."""
+    groups = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: entry.name):
-        by_class[entry.label].append(entry)
-    return {label: own[:cap] for label, own in by_class.items()}
+        groups[entry.part, entry.label].append(entry)
+    return {group: own[:cap] for group, own in groups.items()}

@@ -2,8 +2,8 @@
 
 import importlib
 import io
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple
 
@@ -11,10 +11,14 @@ import numpy as np
 from PIL import Image
 
 from fedduet.data.jobs import Archive
+from fedduet.data.stream import Stream
+from fedduet.data.tars import Members
 from fedduet.errors import UserError, unknown
 from fedduet.source_code import submodules
 
 PACKAGE = "fedduet.data.sources"
+PHOTO_SIDE = 224
+"""The input of the paper's backbone."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,13 @@ class Source:
     label: str
     archives: tuple[Archive, ...]
     """The official files. `read` takes one path for each."""
-    class_order: tuple[int, ...]
-    """The order in which classes arrive. It does not follow the seed."""
+    class_order: tuple[int, ...] = ()
+    """The order in which classes arrive, if not that of their labels. No seed changes it."""
+    stream: Stream = "class"
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """In the other streams each task is a part, a domain or a dataset: labels by name, in order."""
+    side: int | None = None
+    """Store decoded pixels, larger images cut down to this square. None keeps the files' bytes."""
 
 
 class Entry(NamedTuple):
@@ -32,6 +41,7 @@ class Entry(NamedTuple):
     name: str
     label: int
     load: Callable[[], bytes]
+    part: int = 0
 
 
 class Contents(NamedTuple):
@@ -48,6 +58,30 @@ def source_module(name: str) -> ModuleType:
 
 def source(name: str) -> Source:
     return source_module(name).SOURCE
+
+
+def official(base: str, checksums: Mapping[str, str], *mirrors: str) -> tuple[Archive, ...]:
+    """Archives from their paths below `base`, and their checksums."""
+    return tuple(
+        Archive(
+            name=path.rpartition("/")[2],
+            sha256=checksum,
+            urls=tuple(site + path for site in (base, *mirrors)),
+        )
+        for path, checksum in checksums.items()
+    )
+
+
+def by_folder(members: Members, pattern: str, *splits: Iterable[str]) -> Contents:
+    """Train and test images from lists of CLASS/FILE. Labels follow the sorted class names."""
+    train, test = (list(split) for split in splits)
+    folders = sorted({name.partition("/")[0] for name in train + test})
+    labels = {folder: label for label, folder in enumerate(folders)}
+
+    def entries(names: list[str]) -> list[Entry]:
+        return [Entry(n, labels[n.partition("/")[0]], members[pattern.format(n)]) for n in names]
+
+    return Contents([folder.replace("_", " ") for folder in folders], entries(train), entries(test))
 
 
 def png(pixels: np.ndarray) -> bytes:

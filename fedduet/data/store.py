@@ -1,7 +1,8 @@
-"""Prepared images: their encoded bytes end to end in images.bin, an index, and a manifest."""
+"""Prepared images: their bytes end to end in a memory-mapped file, an index, and a manifest."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,32 @@ import numpy as np
 from PIL import Image
 
 from fedduet.data.source import Entry
+from fedduet.data.stream import Task, class_incremental, sequence
 from fedduet.errors import UserError
 from fedduet.files import Format, atomic
 
 FORMAT = Format("fedduet-images", 1)
+IN_FLIGHT = 256
 
 
 class Store:
-    """Images are numbered by row, training images first."""
+    """Images are numbered by row, training images first. A part is a domain or a member dataset."""
 
     def __init__(self, manifest: Path) -> None:
         self.manifest = FORMAT.read_json(manifest)
         self.classes: list[str] = self.manifest["classes"]
-        index = FORMAT.read_arrays(manifest.with_name("index.npz"))
-        self.labels, self.is_test, self.names = index["labels"], index["is_test"], index["names"]
-        self._offsets = index["offsets"]
+        self._index = manifest.with_name("index.npz")
+        index = FORMAT.read_arrays(self._index, "labels", "parts", "is_test", "offsets")
+        self.labels, self.parts, self.is_test, self._offsets = index.values()
         with FORMAT.reading(images := manifest.with_name("images.bin")):
             self._bytes = np.memmap(images, np.uint8, "r", shape=(int(self._offsets[-1]),))
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def names(self) -> np.ndarray:
+        return FORMAT.read_arrays(self._index, "names")["names"]
 
     def image(self, row: int) -> Image.Image:
         return _decode(self._bytes[self._offsets[row] : self._offsets[row + 1]].tobytes())
@@ -36,26 +43,75 @@ class Store:
     def rows(self, classes: Sequence[int], *, test: bool) -> np.ndarray:
         return np.flatnonzero(np.isin(self.labels, classes) & (self.is_test == test))
 
+    def task_rows(self, task: Task, *, test: bool) -> np.ndarray:
+        rows = self.rows(task.classes, test=test)
+        return rows[self.parts[rows] == task.index] if task.stream == "domain" else rows
 
-def write_store(manifest: Path, train: list[Entry], test: list[Entry], **facts: Any) -> None:
-    """Write a store. `facts` go into the manifest, and must include `classes`."""
+    def tasks(self, count: int) -> list[Task]:
+        """The stream: `count` groups of classes, or the first `count` parts."""
+        stream = self.manifest["stream"]
+        if stream == "class":
+            return class_incremental(self.manifest["class_order"], count)
+        if stream == "domain":
+            return sequence([tuple(range(len(self.classes)))] * count, stream)
+        groups = (np.unique(self.labels[self.parts == part]) for part in range(count))
+        return sequence([tuple(group.tolist()) for group in groups], stream)
+
+
+def write_store(
+    manifest: Path,
+    train: list[Entry],
+    test: list[Entry],
+    *,
+    side: int | None = None,
+    threads: int = 1,
+    **facts: Any,
+) -> None:
+    """`facts` go into the manifest, and must include `classes`. For `side`, see `Source`."""
     entries, offsets = train + test, [0]
     with atomic(manifest.with_name("images.bin")) as scratch, scratch.open("wb") as file:
-        for entry in entries:
-            encoded = entry.load()
-            try:
-                _decode(encoded)  # fail now, not hours into a run
-            except OSError as error:
-                raise UserError(f"{entry.name} is not a readable image: {error}") from error
-            offsets.append(offsets[-1] + file.write(encoded))
-    index = {
-        "offsets": offsets,
-        "labels": [entry.label for entry in entries],
-        "names": [entry.name for entry in entries],
-        "is_test": np.arange(len(entries)) >= len(train),
-    }
-    FORMAT.write_arrays(manifest.with_name("index.npz"), index)
-    FORMAT.write_json(manifest, {**facts, "n_train": len(train), "n_test": len(test)})
+        for content in _contents(entries, side, threads):
+            offsets.append(offsets[-1] + file.write(content))
+    labels, parts = np.array([(entry.label, entry.part) for entry in entries]).T
+    is_test = np.arange(len(entries)) >= len(train)
+    index = {"offsets": offsets, "labels": labels, "parts": parts, "is_test": is_test}
+    names = [entry.name for entry in entries]
+    FORMAT.write_arrays(manifest.with_name("index.npz"), index | {"names": names})
+
+    def sizes(own: Any) -> dict[str, int]:
+        tested = is_test[own]
+        counts = (len(np.unique(labels[own])), (~tested).sum(), tested.sum())
+        return dict(zip(("n_classes", "n_train", "n_test"), map(int, counts), strict=True))
+
+    by_part = [sizes(parts == part) for part in range(parts.max() + 1)]
+    FORMAT.write_json(manifest, {**facts, **sizes(slice(None)), "parts": by_part})
+
+
+def _contents(entries: list[Entry], side: int | None, threads: int) -> Iterator[bytes]:
+    """Archives are read by this thread alone, and images decoded by a pool, a few at a time."""
+
+    def convert(entry: Entry, encoded: bytes) -> bytes:
+        try:
+            image = _decode(encoded)  # even if only to fail now, and not hours into a run
+        except OSError as error:
+            raise UserError(f"{entry.name} is not a readable image: {error}") from error
+        return _raw(image, side) if side else encoded
+
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(entries), IN_FLIGHT):
+            some = entries[start : start + IN_FLIGHT]
+            yield from pool.map(convert, some, (entry.load() for entry in some))
+
+
+def _raw(image: Image.Image, side: int) -> bytes:
+    """Uncompressed PPM. A larger image is first resized and cropped exactly as open_clip does."""
+    if (short := min(image.size)) > side:
+        width, height = (int(side * length / short) for length in image.size)
+        left, top = round((width - side) / 2), round((height - side) / 2)
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+        image = image.crop((left, top, left + side, top + side))
+    image.save(buffer := io.BytesIO(), "PPM")
+    return buffer.getvalue()
 
 
 def _decode(encoded: bytes) -> Image.Image:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from fedduet.errors import UserError
 
 Classes = tuple[int, ...]
+Stream = Literal["class", "domain", "task"]
+"""What a new task brings: new classes; a new domain of the same classes; or new classes whose task
+is named at test time."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Task:
     """The classes that training covers. A training label is a position in this tuple."""
     past: tuple[Classes, ...] = ()
     """The classes of each earlier task."""
+    stream: Stream = "class"
 
     @property
     def index(self) -> int:
@@ -27,13 +32,20 @@ class Task:
 
     @property
     def seen(self) -> Classes:
-        """The classes that testing covers."""
         return tuple(dict.fromkeys(self.earlier + self.classes))
+
+    @property
+    def so_far(self) -> list["Task"]:
+        """The earlier tasks, and this one."""
+        return sequence([*self.past, self.classes], self.stream)
+
+
+def sequence(groups: Sequence[Classes], stream: Stream) -> list[Task]:
+    return [Task(classes, tuple(groups[:i]), stream) for i, classes in enumerate(groups)]
 
 
 def class_incremental(order: Sequence[int], tasks: int) -> list[Task]:
     """`order` cut into tasks whose sizes differ by one class at most."""
     if tasks > len(order):
         raise UserError(f"cannot make {tasks} tasks from {len(order)} classes.")
-    groups = [tuple(group.tolist()) for group in np.array_split(np.asarray(order), tasks)]
-    return [Task(classes, tuple(groups[:i])) for i, classes in enumerate(groups)]
+    return sequence([tuple(g.tolist()) for g in np.array_split(np.asarray(order), tasks)], "class")

@@ -1,6 +1,6 @@
 # The whole pipeline on any laptop, with no download: a tiny model on pairs of handwritten digits.
 backbone: demo
-datasets: [digits]
+datasets: [digits, digit_domains, digit_tasks]
 partitions: [iid, beta0.1]
 tasks: [5]
 seeds: [42]

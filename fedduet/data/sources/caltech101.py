@@ -1,0 +1,47 @@
+"""Caltech101 (Fei-Fei, Fergus and Perona, "Learning Generative Visual Models from Few Training
+Examples", 2004), without its background class.
+
+It has no official split. 30 images a class are drawn for training, the same ones for every seed.
+"""
+
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedduet.data.source import PHOTO_SIDE, Contents, Source, by_folder, official
+from fedduet.data.tars import members
+from fedduet.seeds import derive
+
+SOURCE = Source(
+    label="Caltech101",
+    side=PHOTO_SIDE,
+    archives=official(
+        "https://data.caltech.edu/records/mzrjq-6wc02/files/",
+        {
+            "caltech-101.zip": "331234750fc7f77520e50d9565e8b6907b03565e30320da1401130db08c61f91",
+        },
+    ),
+)
+
+TOP, TRAINING = "101_ObjectCategories", 30
+
+
+@contextmanager
+def read(path: Path) -> Iterator[Contents]:
+    with (
+        zipfile.ZipFile(path) as outer,
+        outer.open(f"caltech-101/{TOP}.tar.gz") as inner,
+        members(inner) as files,
+    ):
+        folders = defaultdict(list)
+        for name in sorted(files):
+            found = re.fullmatch(rf"{TOP}/(([^/]+)/image_\d+\.jpg)", name)
+            if found and found[2] != "BACKGROUND_Google":
+                folders[found[2]].append(found[1])
+        drawn = [derive("caltech101", f).permutation(own).tolist() for f, own in folders.items()]
+        train = (name for own in drawn for name in own[:TRAINING])
+        test = (name for own in drawn for name in own[TRAINING:])
+        yield by_folder(files, TOP + "/{}", train, test)

@@ -1,0 +1,37 @@
+"""Reading a compressed tar file in any order."""
+
+import gzip
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+Members = dict[str, Callable[[], bytes]]
+"""For each file's name, a function that reads it."""
+
+
+@contextmanager
+def members(compressed: Path | IO[bytes]) -> Iterator[Members]:
+    """gzip cannot seek, so the tar is first inflated into one temporary file. No member is ever
+    written under its own name."""
+    with tempfile.TemporaryFile() as plain:
+        with gzip.open(compressed) as stream:
+            shutil.copyfileobj(stream, plain)
+        plain.seek(0)
+
+        def read(member: tarfile.TarInfo) -> bytes:
+            plain.seek(member.offset_data)
+            return plain.read(member.size)
+
+        with tarfile.open(fileobj=plain) as archive:
+            yield {m.name.removeprefix("./"): partial(read, m) for m in archive if m.isfile()}
+
+
+def lines(content: bytes) -> list[str]:
+    """The lines of a list file, without blank ones and comments."""
+    stripped = (line.strip() for line in content.decode("utf-8-sig").splitlines())
+    return [line for line in stripped if line and not line.startswith("#")]
