@@ -8,7 +8,7 @@ import torch
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.source_code import ROOT
-from tests.world import ARCHITECTURE, World, pattern_store, tiny_model
+from tests.world import ARCHITECTURE, World, tiny_model
 
 torch.set_num_threads(min(2, torch.get_num_threads()))  # more only slow the tiny models down
 
@@ -29,13 +29,14 @@ def shared():
 
 @pytest.fixture(scope="session")
 def pdflatex():
-    need(shutil.which("pdflatex"), "needs pdflatex (Debian: texlive-latex-recommended)")
+    present = shutil.which("pdflatex") and shutil.which("pdftotext")
+    need(present, "needs pdflatex and pdftotext (Debian: texlive-latex-recommended, poppler-utils)")
     return ["pdflatex", "-interaction=nonstopmode", "-halt-on-error"]
 
 
 @pytest.fixture(scope="session")
 def world(tmp_path_factory):
-    return World(pattern_store(tmp_path_factory.mktemp("store")), tiny_model())
+    return World(tmp_path_factory.mktemp("store"), tiny_model())
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from fedduet.methods.fedduet.model import DuetModel
 from fedduet.methods.fedduet.settings import Settings
 from fedduet.paper.targets import FULL_TUNING
 from tests.methods.test_every_method import GRADIENT
-from tests.world import ARCHITECTURE, CLASSES, World, changed, pattern_store
+from tests.world import ARCHITECTURE, CLASSES, World, changed
 
 CPU = torch.device("cpu")
 
@@ -51,7 +51,7 @@ def test_the_shared_adapters_size_on_vit_b16(vit_b16):
 
 @pytest.fixture(scope="module")
 def large_world(vit_b16, tmp_path_factory):
-    return World(pattern_store(tmp_path_factory.mktemp("store"), 1, 0), vit_b16, copied=False)
+    return World(tmp_path_factory.mktemp("store"), vit_b16, copied=False, train=1, test=0)
 
 
 @pytest.mark.parametrize("method", GRADIENT)

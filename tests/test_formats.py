@@ -10,9 +10,11 @@ from fedduet.backbone.features import read_features
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.errors import UserError
+from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import accuracies
-from fedduet.federation.record import FORMAT, Record
+from fedduet.federation.record import Record
 from fedduet.files import atomic
+from fedduet.paper.measures import METRICS, Stored
 
 V1 = Path(__file__).with_name("samples") / "v1"
 
@@ -21,8 +23,18 @@ def test_version_1_of_the_record():
     record = Record.read(V1 / "run" / "record.json")
     stored = json.loads((V1 / "run" / "record.json").read_text())
     assert {"format": "fedduet-record", "version": 1, **record.model_dump(mode="json")} == stored
-    assert accuracies(record.counts) == pytest.approx({"avg_acc": 23.5, "last_acc": 19.0})
-    assert FORMAT.read_arrays(V1 / "run" / "arrays.npz")["1/0/image_to_text_ranks"].shape == (100,)
+    assert accuracies(record.counts) == pytest.approx({"avg_acc": 33.0, "last_acc": 34.0})
+    run = Stored(None, V1 / "run" / "record.json")
+    assert METRICS["i2t_r1"].read(run, None) == pytest.approx(run.accuracy.steps[-1])
+    assert METRICS["alignment"].read(run, "round/0") > 0
+    assert run.array("final/routing").shape == (2, 6, 8)
+    assert run.array("partition").sum() == 400
+
+
+def test_version_1_of_the_inversion():
+    arrays = inversion.FORMAT.read_arrays(V1 / "pictures.npz")
+    assert arrays["originals"].shape == (16, 16, 16, 3)
+    assert arrays["pictures"].shape == (4, 1, 16, 16, 3)
 
 
 def test_version_1_of_the_prepared_data():
@@ -30,7 +42,7 @@ def test_version_1_of_the_prepared_data():
     assert (len(store), store.classes[2], store.image(17).size) == (18, "oak tree", (16, 16))
     assert store.rows([2], test=True).tolist() == [11]
     assert read_owners(V1 / "owners.npz").tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 0] + [-1] * 9
-    assert read_features(V1 / "features.npz", "mean11").shape == (18, 48)
+    assert read_features(V1 / "features" / "manifest.json", "mean11").shape == (18, 48)
     assert read_anchors(V1 / "anchors.npz").shape == (4, 16)
 
 

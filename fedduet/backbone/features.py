@@ -1,6 +1,8 @@
 """Frozen image features, computed once per dataset and backbone for all methods and seeds."""
 
+from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -9,31 +11,40 @@ from fedduet.backbone.device import choose_device
 from fedduet.backbone.jobs import Features
 from fedduet.backbone.pixels import Pixels
 from fedduet.data.store import Store
-from fedduet.files import Format
+from fedduet.files import Format, atomic
 
 FORMAT = Format("fedduet-features", 1)
-BATCH = 128
+BATCH, FLOAT = 128, "<f4"
 
 
 def build(job: Features, results: Path) -> None:
     folder = job.weights.output(results).parent
     backbone = Backbone.load(folder, choose_device(), job.mixed_precision)
     store = Store(job.data.output(results))
-    FORMAT.write_arrays(job.output(results), compute_features(store, backbone))
+    write_features(job.output(results), store, backbone)
 
 
-def compute_features(store: Store, backbone: Backbone) -> dict[str, np.ndarray]:
-    """`Backbone.frozen_features` for every row of the store."""
+def write_features(manifest: Path, store: Store, backbone: Backbone) -> None:
+    """`Backbone.frozen_features` for every row of the store, each appended to its own file."""
     pixels, count = Pixels(store, backbone), len(store)
-    tables: dict[str, np.ndarray] = {}
-    for start in range(0, count, BATCH):
-        batch = pixels.finish(pixels.load(range(start, min(start + BATCH, count))))
-        for name, values in backbone.frozen_features(batch).items():
-            if name not in tables:
-                tables[name] = np.empty((count, values.shape[1]), np.float32)
-            tables[name][start : start + BATCH] = values.cpu().numpy()
-    return tables
+    files: dict[str, BinaryIO] = {}
+    widths = {}
+    with ExitStack() as stack:
+        for start in range(0, count, BATCH):
+            batch = pixels.finish(pixels.load(range(start, min(start + BATCH, count))))
+            for name, values in backbone.frozen_features(batch).items():
+                if name not in files:
+                    scratch = stack.enter_context(atomic(manifest.with_name(f"{name}.bin")))
+                    files[name], widths[name] = (
+                        stack.enter_context(scratch.open("wb")),
+                        values.shape[1],
+                    )
+                files[name].write(values.cpu().numpy().astype(FLOAT).tobytes())
+    FORMAT.write_json(manifest, {"rows": count, "widths": widths})
 
 
-def read_features(path: Path, name: str) -> np.ndarray:
-    return FORMAT.read_arrays(path, name)[name]
+def read_features(manifest: Path, name: str) -> np.ndarray:
+    """[rows, width], mapped and not loaded."""
+    sizes = FORMAT.read_json(manifest)
+    with FORMAT.reading(path := manifest.with_name(f"{name}.bin")):
+        return np.memmap(path, FLOAT, "r", shape=(sizes["rows"], sizes["widths"][name]))

@@ -38,17 +38,31 @@ class DemoWeights(Job):
         return results / "store" / "pretrained" / self.key / CONFIG
 
 
+class Pruned(Job):
+    """A backbone without the first two and last two blocks of both towers (§6.5.3)."""
+
+    builder = "fedduet.backbone.prune"
+
+    whole: Weights | DemoWeights
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "pruned" / self.key / CONFIG
+
+
+AnyWeights = Weights | DemoWeights | Pruned
+
+
 class Features(Job):
     """The frozen image tower's features of every prepared image."""
 
     builder = "fedduet.backbone.features"
 
     data: Data
-    weights: Weights | DemoWeights
+    weights: AnyWeights
     mixed_precision: bool
 
     def output(self, results: Path) -> Path:
-        return results / "store" / "features" / self.key / "features.npz"
+        return results / "store" / "features" / self.key / "manifest.json"
 
 
 class Anchors(Job):
@@ -56,7 +70,7 @@ class Anchors(Job):
 
     builder = "fedduet.backbone.anchors"
 
-    weights: Weights | DemoWeights
+    weights: AnyWeights
     clusters: PositiveInt
     seed: NonNegativeInt
 

@@ -1,28 +1,26 @@
 """The one evaluator. It keeps raw counts, ranks and sums; every metric is derived later."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from fedduet.data.partition import apportion
-from fedduet.data.stream import Task
+from fedduet.data.stream import Classes, Task
 from fedduet.errors import UserError
+from fedduet.evaluation.tallies import Inspection, Retrieval, Scores
 from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
 from fedduet.federation.jobs import Protocol
 from fedduet.federation.method import Predictor
 from fedduet.federation.record import Count
+from fedduet.federation.settings import About
 from fedduet.seeds import derive
 
-
-class Scores(NamedTuple):
-    """One model on one stream: logits [N, K], and unit image and true-class text features."""
-
-    logits: np.ndarray
-    image: np.ndarray
-    text: np.ndarray
+Predictors = Callable[[int, Classes], Predictor]
+"""From a client and the candidate classes to its classifier."""
+CHUNK = 50 * INFERENCE_BATCH
+"""The most images whose scores are held at once."""
 
 
 def deal(
@@ -47,66 +45,93 @@ def deal(
 
 class Evaluator:
     def __init__(
-        self, images: Images, owners: np.ndarray, clients: int, protocol: Protocol, seed: int
+        self,
+        images: Images,
+        owners: np.ndarray,
+        clients: int,
+        protocol: Protocol,
+        seed: int,
+        about: About,
     ) -> None:
-        self.images, self.seed = images, seed
+        self.images, self.seed, self.about = images, seed, about
         self.shares = deal(images.store.labels, owners, clients, protocol, seed)
         self.counts: list[Count] = []
         self.arrays: dict[str, np.ndarray] = {}
 
-    def score(self, task: Task, predictor: Callable[[int], Predictor], personal: bool) -> float:
-        """Score all seen tasks after `task`, and return the pooled accuracy in per cent.
-
-        The stream is shuffled: in class order, a batch would tell some methods its task.
-        """
-        store = self.images.store
-        rows = derive(self.seed, "stream", task.index).permutation(store.rows(task.seen, test=True))
-        labels = store.labels[rows]
-        truth = (labels[:, None] == np.array(task.seen)).argmax(axis=1)
+    def score(self, task: Task, predictors: Predictors, final: bool = False) -> float:
+        """Score all seen tasks after `task`, and return the pooled accuracy in per cent."""
+        rows, origins = self._stream(task)
         shares = self.shares[:, rows]
-        correct = np.zeros_like(shares)
+        correct, retrieval = np.zeros_like(shares), Retrieval(len(shares))
+        inspection = Inspection(origins) if final and self.about.inspected else None
+        for client, places, scores in self._passes(task, rows, origins, predictors):
+            correct[client, places] = scores.logits.argmax(axis=1) == scores.truth
+            if task.stream != "task":  # where each task has its own candidates, there is no gallery
+                retrieval.add(client, scores)
+            if inspection:
+                inspection.add(places, scores)
+        self.arrays |= retrieval.arrays(f"task/{task.index}")
+        self.arrays |= inspection.arrays() if inspection else {}
 
-        streams = shares if personal else np.atleast_2d(shares.any(axis=0))
-        for model, own in enumerate(streams):
-            if own.any():
-                scores = self._predict(predictor(model), rows[own], truth[own])
-                scorers = slice(model, model + 1) if personal else slice(None)
-                correct[scorers, own] = scores.logits.argmax(axis=1) == truth[own]
-                kept = retrieval(scores, truth[own])
-                self.arrays |= {f"{task.index}/{model}/{name}": v for name, v in kept.items()}
-
-        for index, classes in enumerate((*task.past, task.classes)):
-            scored = shares & np.isin(labels, classes)
+        for index in range(task.index + 1):
+            scored = shares & (origins == index)
             self.counts += [
                 Count(step=task.index, task=index, client=c, correct=right.sum(), total=own.sum())
                 for c, (own, right) in enumerate(zip(scored, scored & correct, strict=True))
             ]
         return 100 * float(correct[shares].mean())
 
-    def _predict(self, predict: Predictor, rows: np.ndarray, truth: np.ndarray) -> Scores:
+    def trace(self, task: Task, predictors: Predictors, round_: int) -> None:
+        """Keep an inspected method's retrieval after a round of the first task."""
+        if self.about.inspected and task.index == 0:
+            retrieval = Retrieval(len(self.shares))
+            for client, _, scores in self._passes(task, *self._stream(task), predictors):
+                retrieval.add(client, scores)
+            self.arrays |= retrieval.arrays(f"round/{round_}")
+
+    def _stream(self, task: Task) -> tuple[np.ndarray, np.ndarray]:
+        """The seen test rows and their tasks, shuffled: in order, a batch would betray its task."""
+        origins = np.full(len(self.images.store), -1)
+        for seen in task.so_far:
+            origins[self.images.store.task_rows(seen, test=True)] = seen.index
+        rows = derive(self.seed, "stream", task.index).permutation(np.flatnonzero(origins >= 0))
+        return rows, origins[rows]
+
+    def _passes(
+        self, task: Task, rows: np.ndarray, origins: np.ndarray, predictors: Predictors
+    ) -> Iterator[tuple[int, np.ndarray, Scores]]:
+        """Each client's scores, piece by piece, with their places in the stream.
+
+        A global model makes one pass for all clients.
+        """
+        shares, everyone = self.shares[:, rows], range(len(self.shares))
+        exams = [(task.seen, origins >= 0)]
+        if task.stream == "task":
+            exams = [(seen.classes, origins == seen.index) for seen in task.so_far]
+        personal = self.about.personal or task.stream == "task"
+        for classes, included in exams:
+            for clients in [[client] for client in everyone] if personal else [list(everyone)]:
+                if not len(own := np.flatnonzero(shares[clients].any(axis=0) & included)):
+                    continue
+                predict = predictors(clients[0], classes)
+                for places in np.split(own, range(CHUNK, len(own), CHUNK)):
+                    scores = self._predict(predict, rows[places], classes)
+                    for client in clients:
+                        if (dealt := shares[client, places]).any():
+                            yield client, places[dealt], Scores(*(part[dealt] for part in scores))
+
+    def _predict(self, predict: Predictor, rows: np.ndarray, classes: Classes) -> Scores:
+        truth = (self.images.store.labels[rows, None] == np.array(classes)).argmax(axis=1)
         stream = Examples(self.images, rows)
         labels = torch.from_numpy(truth).to(stream.device)
         parts = []
         for batch in stream.batches(INFERENCE_BATCH):
-            logits, image, text = predict(batch)
-            matched = text[labels[batch.index]]
-            parts.append((logits, F.normalize(image, dim=-1), F.normalize(matched, dim=-1)))
-        scores = Scores(*(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)))
+            logits, image, text, routing = predict(batch)
+            image, text = (F.normalize(x, dim=-1) for x in (image, text[labels[batch.index]]))
+            parts.append((logits, image, text, logits[:, :0] if routing is None else routing))
+        scores = Scores(
+            truth, *(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
+        )
         if not np.isfinite(scores.logits).all():
             raise UserError("the method's logits are not finite. Lower its lr under `settings`.")
         return scores
-
-
-def retrieval(scores: Scores, truth: np.ndarray) -> dict[str, np.ndarray]:
-    """What recall (Eq. 11) and alignment (Eq. 12) need. A rank counts the better candidates."""
-    logits = scores.logits
-    matched = logits[np.arange(len(truth)), truth]
-    present = np.unique(truth)
-    best = np.array([matched[truth == label].max() for label in present])
-    return {
-        "image_to_text_ranks": (logits > matched[:, None]).sum(axis=1, dtype=np.int32),
-        "text_to_image_ranks": (logits[:, present] > best).sum(axis=0, dtype=np.int32),
-        "image_sum": scores.image.sum(axis=0, dtype=np.float64),
-        "text_sum": scores.text.sum(axis=0, dtype=np.float64),
-        "matched_sum": np.asarray((scores.image * scores.text).sum(dtype=np.float64)),
-    }

@@ -1,23 +1,82 @@
-"""Metrics in per cent, as pure functions of raw counts."""
+"""Metrics as pure functions of what a run has kept. One that is undefined is NaN."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from math import nan
 from statistics import fmean
+
+import numpy as np
 
 from fedduet.federation.record import Count
 
 
-def step_accuracies(counts: Iterable[Count]) -> list[float]:
-    """A_i: the accuracy on all seen test images after each task, pooled over the clients."""
-    correct: Counter[int] = Counter()
-    total: Counter[int] = Counter()
-    for count in counts:
-        correct[count.step] += count.correct
-        total[count.step] += count.total
-    return [100 * correct[step] / total[step] for step in sorted(total)]
+class Accuracy:
+    """In per cent. `matrix[i][j]` is a_ij: the accuracy on task j after task i, for j ≤ i.
+
+    A step's accuracy pools all seen test images, or is the unweighted mean over the seen tasks.
+    """
+
+    def __init__(self, counts: Iterable[Count], pooled: bool = True) -> None:
+        counts = list(counts)
+        steps = max(count.step for count in counts) + 1
+        correct, total = np.zeros((2, steps, steps))
+        for count in counts:
+            correct[count.step, count.task] += count.correct
+            total[count.step, count.task] += count.total
+        self.matrix: list[list[float]] = [
+            (100 * correct[i, : i + 1] / total[i, : i + 1]).tolist() for i in range(steps)
+        ]
+        together = (100 * correct.sum(axis=1) / total.sum(axis=1)).tolist()
+        self.steps: list[float] = together if pooled else [fmean(row) for row in self.matrix]
+
+    @property
+    def forgetting(self) -> float:
+        """Eq. 7."""
+        *before, final = self.matrix
+        return _mean(max(row[j] for row in before[j:]) - final[j] for j in range(len(before)))
+
+    @property
+    def stability(self) -> float:
+        """Eq. 8, as a mean over the steps that have earlier tasks."""
+        return _mean(fmean(row[:-1]) for row in self.matrix[1:])
+
+    @property
+    def plasticity(self) -> float:
+        """Eq. 9, as a mean over all steps."""
+        return fmean(row[-1] for row in self.matrix)
+
+    def utility(self, zeta: float) -> float:
+        """Eq. 10."""
+        return zeta * self.stability + (1 - zeta) * self.plasticity
 
 
-def accuracies(counts: Iterable[Count]) -> dict[str, float]:
-    """Avg, the mean of A_i, and Last, A_T: what the authors' code prints under those names."""
-    steps = step_accuracies(counts)
+def accuracies(counts: Iterable[Count], pooled: bool = True) -> dict[str, float]:
+    """Avg, the mean over steps, and Last: what the authors' code prints under those names."""
+    steps = Accuracy(counts, pooled).steps
     return {"avg_acc": fmean(steps), "last_acc": steps[-1]}
+
+
+def recall(ranks: np.ndarray, k: int) -> float:
+    """Eq. 11 in per cent, from histograms [clients, ranks], as a mean over the clients."""
+    return _mean(100 * own[:k].sum() / own.sum() for own in ranks if own.any())
+
+
+def similarities(sums: Mapping[str, np.ndarray]) -> tuple[float, float]:
+    """Eq. 12's two terms, as means over the clients: of matched pairs, and of all other pairs."""
+    own = (sizes := sums["image_to_text"].sum(axis=1)) > 1
+    n, matched = sizes[own], sums["matched_sum"][own]
+    all_pairs = (sums["image_sum"][own] * sums["text_sum"][own]).sum(axis=1)
+    return _mean(matched / n), _mean((all_pairs - matched) / (n * (n - 1)))
+
+
+def likeness(picture: np.ndarray, originals: np.ndarray, metric: str) -> float:
+    """`psnr` (Eq. 13) or `ssim` (Eq. 14) against the best-matching of some uint8 images."""
+    from skimage.metrics import peak_signal_noise_ratio, structural_similarity  # slow to import
+
+    if metric == "psnr":
+        return float(max(peak_signal_noise_ratio(each, picture) for each in originals))
+    return float(max(structural_similarity(each, picture, channel_axis=2) for each in originals))
+
+
+def _mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return fmean(listed) if listed else nan

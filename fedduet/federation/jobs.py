@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Weights
+from fedduet.backbone.jobs import Anchors, AnyWeights, Features
 from fedduet.data.jobs import Data, Partition
 from fedduet.job import Job
 
@@ -19,7 +19,7 @@ class Run(Job):
     data: Data
     partition: Partition
     """It also holds the number of tasks and clients, and the run's seed."""
-    weights: Weights | DemoWeights
+    weights: AnyWeights
     features: Features | None = None
     anchors: Anchors | None = None
     evaluation: Protocol = "dealt"

@@ -1,7 +1,7 @@
 """The one task, round and client loop."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedduet.backbone.device import peak_memory, reset_peak_memory
-from fedduet.data.stream import Task
+from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Examples, Images
 from fedduet.federation.link import Link, Tap, size
 from fedduet.federation.method import Exchange, Method, Predictor, Setup, Turn
@@ -58,7 +58,12 @@ class Federation:
         self._bytes: Counter[str] = Counter()
         self._tap = tap
 
-    def learn(self, task: Task, shards: Sequence[Examples]) -> None:
+    def learn(
+        self,
+        task: Task,
+        shards: Sequence[Examples],
+        after_round: Callable[[int], None] | None = None,
+    ) -> None:
         """Run one task, and leave every client ready to predict."""
         method = self.method
         present = [client for client in self.order if len(shards[client])]
@@ -69,6 +74,8 @@ class Federation:
         training = Exchange("round", method.train, method.send, method.merge)
         for round_ in range(method.rounds):
             self._exchange(training, task, round_, self._sample(present, task, round_), shards)
+            if after_round:
+                after_round(round_)
 
         for exchange in method.closing():
             self._exchange(exchange, task, method.rounds, present, shards)
@@ -76,15 +83,24 @@ class Federation:
         deploy = Exchange("deploy", self._receive, method.deploy)
         self._exchange(deploy, task, method.rounds, self.order, shards)
 
-    def predictor(self, client: int, task: Task) -> Predictor:
-        """The client's classifier over the classes seen, valid until the next one is made."""
+    def predictor(self, client: int, classes: Classes) -> Predictor:
+        """The client's classifier after a task, valid until the next one is made."""
+        return self._predictor(client, self._deployed[client], classes)
+
+    def preview(self, task: Task, client: int, classes: Classes) -> Predictor:
+        """The classifier that the client would get now. It is no traffic, and changes no state."""
+        with seeded(self.device, self.seed, "preview", client) as rng:
+            turn = Turn(task, self.method.rounds, client, rng)
+            return self._predictor(client, self.method.deploy(dict(self.server), turn), classes)
+
+    def _predictor(self, client: int, message: Message, classes: Classes) -> Predictor:
         with torch.no_grad():
-            predict = self.method.predictor(self.clients[client], self._deployed[client], task.seen)
+            predict = self.method.predictor(self.clients[client], message, classes)
         return torch.no_grad()(predict)
 
     def shards(self, task: Task, images: Images, owners: np.ndarray) -> list[Examples]:
         """Each client's training images for `task`."""
-        rows = images.store.rows(task.classes, test=False)
+        rows = images.store.task_rows(task, test=False)
         position = np.zeros(len(images.store.classes), dtype=np.int64)
         position[list(task.classes)] = range(len(task.classes))
         augment = getattr(self.settings, "random_crop", False)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedduet.backbone.clip import PHOTO, Backbone, Names
-from fedduet.data.stream import Classes, Task
+from fedduet.data.stream import Classes, Stream, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.settings import MethodSettings
 from fedduet.federation.state import Message, Replies, State
@@ -25,6 +25,7 @@ class Setup:
     clients: int
     tasks: int
     anchors: Tensor | None = None
+    stream: Stream = "class"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Prediction(NamedTuple):
     logits: Tensor
     image: Tensor
     text: Tensor
+    routing: Tensor | None = None
+    """Which experts each image was given, 0 or 1 in [B, blocks, experts], if there are any."""
 
 
 Predictor = Callable[[Batch], Prediction]

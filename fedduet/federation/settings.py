@@ -23,6 +23,8 @@ class About:
     """Clients predict with private state, so each is scored with its own model."""
     batch_dependent: bool = False
     """A prediction depends on the other images of the test batch."""
+    inspected: bool = False
+    """Its runs also keep scores after each round of the first task, and final test features."""
     reference: bool = False
     """Its row stands below the rule, and is left out of the bolding."""
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

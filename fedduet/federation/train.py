@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedduet.backbone.anchors import read_anchors
@@ -17,7 +18,6 @@ from fedduet.backbone.device import choose_device, device_name
 from fedduet.backbone.features import read_features
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
-from fedduet.data.stream import class_incremental
 from fedduet.evaluation.evaluator import Evaluator
 from fedduet.federation.examples import Images
 from fedduet.federation.jobs import Run
@@ -26,6 +26,7 @@ from fedduet.federation.method import Setup
 from fedduet.federation.record import ARRAYS, FORMAT, Record
 
 log = logging.getLogger(__name__)
+DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
 LIBRARIES = ("torch", "torchvision", "open_clip_torch", "numpy", "pillow", "scikit-learn")
 
 
@@ -39,28 +40,36 @@ def build(job: Run, results: Path) -> None:
     images = Images(store, backbone, features)
 
     module = importlib.import_module(f"fedduet.methods.{job.method}")
-    setup = Setup(backbone, store.classes, split.clients, split.tasks, anchors)
+    setup = Setup(
+        backbone, store.classes, split.clients, split.tasks, anchors, store.manifest["stream"]
+    )
     federation = Federation(module.METHOD, module.Settings(**job.settings), setup, split.seed)
-    evaluator = Evaluator(images, owners, split.clients, job.evaluation, split.seed)
+    evaluator = Evaluator(images, owners, split.clients, job.evaluation, split.seed, module.ABOUT)
     environment = _environment(backbone)
     log.info("%s: on %s, in %s", job.name, environment["device"], environment["precision"])
 
     seconds = {"training": 0.0, "evaluation": 0.0}
-    for task in class_incremental(store.manifest["class_order"], split.tasks):
+    for task in (tasks := store.tasks(split.tasks)):
         started = time.perf_counter()
-        federation.learn(task, federation.shards(task, images, owners))
+        trace = partial(evaluator.trace, task, partial(federation.preview, task))
+        federation.learn(task, federation.shards(task, images, owners), trace)
         trained = time.perf_counter()
-        predictor = partial(federation.predictor, task=task)
-        accuracy = evaluator.score(task, predictor, module.ABOUT.personal)
+        accuracy = evaluator.score(task, federation.predictor, final=task is tasks[-1])
         seconds["training"] += trained - started
         seconds["evaluation"] += time.perf_counter() - trained
         log.info("%s: task %d of %d, %.2f%%", job.name, task.index + 1, split.tasks, accuracy)
 
-    FORMAT.write_arrays(job.output(results).with_name(ARRAYS), evaluator.arrays)
+    held = np.zeros((split.clients, len(store.classes)), dtype=np.int32)
+    np.add.at(held, (owners[~store.is_test], store.labels[~store.is_test]), 1)
+    arrays = evaluator.arrays | {"partition": held[:, list(tasks[-1].seen)]}
+    FORMAT.write_arrays(job.output(results).with_name(ARRAYS), arrays)
     Record(
         key=job.key,
         run=job.model_dump(mode="json"),
-        data={name: store.manifest[name] for name in ("label", "official", "n_train", "n_test")},
+        data={
+            **{name: store.manifest[name] for name in DATA_FACTS},
+            "classes_seen": [len(task.seen) for task in tasks],
+        },
         counts=evaluator.counts,
         exchanges=federation.log,
         memory={

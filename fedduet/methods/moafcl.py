@@ -47,8 +47,8 @@ class Settings(GeneratorSettings):
     eps: PositiveFloat = 1e-6
     adapters: PositiveInt | None = None
     """K. None: half the clients, rounded up."""
-    feature: Literal["mean0", "mean5", "mean11"] = "mean11"
-    """Which image block's token mean the gate and the adapters read."""
+    feature: Literal["mean0", "mean5", "mean11"] | None = None
+    """The image block whose token mean is read. None: 5 across domains, else 11, as originally."""
     gate_lr: PositiveFloat = 1.5
     gate_epochs: PositiveInt = 500
     gate_examples: PositiveInt = 200
@@ -62,6 +62,7 @@ class MoAFCL(Generating[Settings]):
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
         self.count = settings.adapters or math.ceil(setup.clients / 2)
+        self.feature = settings.feature or ("mean5" if setup.stream == "domain" else "mean11")
         self.generator = Generator(self.backbone, settings, relu=True, softmax=False)
         hidden = self.backbone.embed_dim
         layers = (nn.Linear(self.backbone.image_width, hidden), nn.ReLU(), nn.Dropout(0.2))
@@ -86,7 +87,7 @@ class MoAFCL(Generating[Settings]):
 
     @torch.no_grad()
     def describe(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
-        features = shard.frozen(self.settings.feature)
+        features = shard.frozen(self.feature)
         if not message:
             return {"mean": keep(features.mean(dim=0))}
         restore(self.gate, within("gate", message))
@@ -115,7 +116,7 @@ class MoAFCL(Generating[Settings]):
         restore(self.generator, message)
 
         def losses(batch: Batch) -> Losses:
-            contexts = self.generator(batch.frozen(self.settings.feature), training=True)
+            contexts = self.generator(batch.frozen(self.feature), training=True)
             return self.cross_entropy(batch, contexts, turn.task.classes)
 
         fit(self.generator.parameters(), losses, shard, turn, self.settings)
@@ -132,7 +133,7 @@ class MoAFCL(Generating[Settings]):
 
     def sample(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         batch = next(shard.batches(self.settings.gate_examples, turn.rng))
-        return {"features": keep(batch.frozen(self.settings.feature))}
+        return {"features": keep(batch.frozen(self.feature))}
 
     def train_gate(self, server: State, replies: Replies, turn: Turn) -> None:
         """Teach the gate to send each uploaded feature where its client's images went."""
@@ -166,7 +167,7 @@ class MoAFCL(Generating[Settings]):
         ]
 
         def predict(batch: Batch) -> Prediction:
-            features = batch.frozen(self.settings.feature)
+            features = batch.frozen(self.feature)
             every = torch.stack([self.generator.using(adapter, features) for adapter in adapters])
             contexts = torch.einsum("bj,jbtw->btw", self.route(features), every)
             return self.classify(batch, contexts, classes)

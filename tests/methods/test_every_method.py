@@ -8,13 +8,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedduet.evaluation.evaluator import Evaluator
 from fedduet.federation.link import Link
 from fedduet.federation.settings import TrainSettings
 from fedduet.methods.fedduet import FedDuet
 from fedduet.paper.targets import FULL_TUNING
 from fedduet.registry import declaration, method_names
-from tests.world import TASKS, World, changed, pattern_store, same, tiny_model
+from tests.world import World, changed, same, tiny_model
 
 METHODS = method_names()
 GRADIENT = [name for name in METHODS if issubclass(declaration(name).settings, TrainSettings)]
@@ -37,17 +36,6 @@ EAGER = {
 PUBLIC = {"pfedmoap": "context", "fedknow": "local/.*", "powder": "prompt|key|mask"}
 
 
-def evaluator(trial):
-    owners = np.where(trial.images.store.is_test, -1, 0)
-    return Evaluator(trial.images, owners, len(trial.sizes), "dealt", 0)
-
-
-def score(trial, judge=None):
-    task = TASKS[trial.learned - 1]
-    judge = judge or evaluator(trial)
-    return judge.score(task, lambda c: trial.federation.predictor(c, task), trial.about.personal)
-
-
 def test_the_papers_methods_and_the_references_are_registered():
     assert len(METHODS) >= 15
     assert set(METHODS) - set(GRADIENT) >= {"zeroshot", "fed_ridge"}
@@ -57,8 +45,8 @@ def test_the_papers_methods_and_the_references_are_registered():
 def test_it_learns_a_small_task(world, method):
     settings = {"rounds": 6, "epochs": 4, "lr": 1e-2} if method in GRADIENT else {}
     trial = world.trial(method, (18, 18), **settings | EAGER.get(method, {}))
-    assert score(world.trial("zeroshot").learn()) < 50
-    assert score(trial.learn()) > 80
+    assert world.trial("zeroshot").learn().score() < 50
+    assert trial.learn().score() > 80
 
 
 def trained_values(trial):
@@ -195,14 +183,14 @@ def test_partial_participation_with_random_crops(world, method):
 
 @pytest.fixture(scope="module")
 def mislabelled(tmp_path_factory):
-    return World(pattern_store(tmp_path_factory.mktemp("store"), test_shift=1), tiny_model())
+    return World(tmp_path_factory.mktemp("store"), tiny_model(), test_shift=1)
 
 
 @every
 def test_test_labels_influence_no_weight(world, mislabelled, method):
     unscored, scored = world.trial(method).learn(2), mislabelled.trial(method)
     for _ in range(2):
-        score(scored.learn())
+        scored.learn().score()
     assert same(unscored.states(), scored.states())
 
 
@@ -217,13 +205,13 @@ def test_predictions_ignore_the_rest_of_the_batch_unless_declared(world, method)
 @pytest.mark.parametrize("method", ["moafcl", "fedweit", "fedknow"])
 def test_the_declared_exceptions_are_scored_on_a_shuffled_stream(world, method, monkeypatch):
     trial, streams = world.trial(method).learn(3), []
-    judge = evaluator(trial)
+    judge, tasks = trial.evaluator(), world.store.labels // 3
     predict = judge._predict
-    monkeypatch.setattr(judge, "_predict", lambda *a: streams.append(a[2] // 3) or predict(*a))
-    score(trial, judge)
+    monkeypatch.setattr(judge, "_predict", lambda *a: streams.append(tasks[a[1]]) or predict(*a))
+    trial.score(judge)
     assert trial.about.batch_dependent
     assert streams
-    assert all(np.count_nonzero(np.diff(tasks)) > len(tasks) / 3 for tasks in streams)
+    assert all(np.count_nonzero(np.diff(own)) > len(own) / 3 for own in streams)
 
 
 class Waits(TorchDispatchMode):

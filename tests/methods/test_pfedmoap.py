@@ -40,7 +40,7 @@ def test_the_logit_is_the_gates_plus_half_the_local_one(world):
         torch.nn.init.eye_(layer.weight)
         torch.nn.init.zeros_(layer.bias)
     # The expert equals the own prompt, so any attention returns that prompt's feature.
-    logits, image, text = method.classifier(context, {"1": context}, TASKS[0].classes)(batch)
+    logits, image, text, _ = method.classifier(context, {"1": context}, TASKS[0].classes)(batch)
     assert image.equal(F.normalize(batch.frozen("image"), dim=-1))
     expected = image[:, ::4] @ text[:, ::4].T + 0.5 * image @ text.T
     torch.testing.assert_close(logits, trial.backbone.scale * expected)

@@ -102,7 +102,9 @@ class DuetClient(Method[S]):
         dispatched = model.dispatched(names, prompts if fused else None)
 
         def predict(batch: Batch) -> Prediction:
-            image = model.image(batch.pixels).features
-            return Prediction(model.logits(image, text, dispatched), image, text)
+            image = model.image(batch.pixels)
+            chosen = image.routing().chosen.transpose(0, 1) if image.routings else None
+            logits = model.logits(image.features, text, dispatched)
+            return Prediction(logits, image.features, text, chosen)
 
         return predict

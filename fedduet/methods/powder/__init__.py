@@ -3,7 +3,7 @@ ICML 2024): each client owns one slot of visual prompt components per task. Slot
 averaged; they are mixed by how alike their tasks are.
 
 Departures: CLIP's image tower and text classifier replace an ImageNet ViT and its linear heads.
-There is no task id at test time, so all slots are used, as the authors' code does without a client
+Without a task id at test time, all slots are used, as the authors' code does without a client
 id. A negative cosine between signatures counts as 0, where the even power would make it positive.
 """
 

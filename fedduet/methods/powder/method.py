@@ -52,7 +52,8 @@ def dual_distillation(
 
 class Powder(Method[Settings]):
     """The server keeps `slot/i/…`, `signature/i`, G as `correlation`, and for each client its
-    current slot `own/c` and rows of H `related/c`. A client keeps a copy of its current slot."""
+    current slot `own/c`, all its slots `owned/c/TASK`, and its rows of H `related/c`. A client
+    keeps a copy of its current slot."""
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -83,6 +84,7 @@ class Powder(Method[Settings]):
         shape = (len(self.blocks), settings.components, settings.tokens, self.backbone.image_width)
         for client in replies:
             server[f"own/{client}"] = torch.tensor(len(slots))
+            server[f"owned/{client}/{turn.task.index}"] = server[f"own/{client}"]
             slots.append(new_components(*shape, slots))
             server.update(under(f"slot/{len(slots) - 1}", slots[-1]))
         server["correlation"] = torch.block_diag(server["correlation"], torch.eye(len(replies)))
@@ -119,12 +121,16 @@ class Powder(Method[Settings]):
             every_class = rows.new_zeros(len(turn.task.classes), rows.shape[1])
             server[f"related/{client}"] = every_class.index_copy(0, reply["held"], rows)
 
+    def nearest(self, server: State, slot: Tensor) -> Tensor:
+        """The rows of G for the k slots that correlate most with `slot`."""
+        order = server["correlation"][slot].argsort(descending=True, stable=True)
+        return server["correlation"][order[: self.settings.top_k]]
+
     def send(self, server: State, turn: Turn) -> Message:
-        own, correlation = server[f"own/{turn.client}"], server["correlation"]
-        nearest = correlation[own].argsort(descending=True, stable=True)[: self.settings.top_k]
+        rows = self.nearest(server, own := server[f"own/{turn.client}"])
         return {
-            **self.mixtures(server, correlation[nearest]),
-            "shares": correlation[nearest, own],
+            **self.mixtures(server, rows),
+            "shares": rows[:, own],
             "related": server[f"related/{turn.client}"],
         }
 
@@ -171,10 +177,18 @@ class Powder(Method[Settings]):
         return [Exchange("refresh", self.sign, self.send_keys, self.store_signatures)]
 
     def deploy(self, server: State, turn: Turn) -> Message:
-        return under("all", self.mixtures(server, server["correlation"]))
+        """All mixtures. Where tests name their task, also those that the client trained it with,
+        filed under the task's first class."""
+        message = under("all", self.mixtures(server, server["correlation"]))
+        for task in turn.task.so_far if turn.task.stream == "task" else ():
+            if (slot := server.get(f"owned/{turn.client}/{task.index}")) is not None:
+                mixtures = self.mixtures(server, self.nearest(server, slot))
+                message |= under(f"given/{task.classes[0]}", mixtures)
+        return message
 
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
-        components, text = to_device(within("all", message), self.device), self.template(classes)
+        components = within(f"given/{classes[0]}", message) or within("all", message)
+        components, text = to_device(components, self.device), self.template(classes)
 
         def predict(batch: Batch) -> Prediction:
             stem = self.backbone.image_tokens(batch.pixels, self.blocks[0])
