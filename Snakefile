@@ -1,4 +1,4 @@
-"""Builds the tables of the Fed-Duet paper: ./run snakemake --cores all results/table1.tex"""
+"""Builds every table and figure of the Fed-Duet paper: ./run snakemake --cores all"""
 
 from pathlib import Path
 
@@ -25,4 +25,4 @@ rule all:
     default_target: True
     localrule: True
     input:
-        expand("results/{table}.tex", table=ORDERS),
+        everything,

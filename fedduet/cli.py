@@ -5,8 +5,10 @@ import gc
 import json
 import logging
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,11 @@ import yaml
 
 from fedduet.config import read_yaml
 from fedduet.errors import UserError
-from fedduet.handover import read_job, read_order
-from fedduet.paper.order import plan_table
-from fedduet.paper.render import render
+from fedduet.files import write_text
+from fedduet.handover import as_json, read_job, read_order
+from fedduet.job import Job
+from fedduet.paper.measures import Results
+from fedduet.paper.order import Order
 from fedduet.plan import Plan
 from fedduet.registry import declaration, method_names
 
@@ -41,16 +45,48 @@ def _methods(options: argparse.Namespace) -> None:
             print(f"  {key}: {json.dumps(value)}")
 
 
-def _table(options: argparse.Namespace) -> None:
-    given = read_yaml(options.configfile) if options.configfile else {}
-    plan = Plan(given | dict(map(_assignment, options.config)), options.results)
+def _plan(options: argparse.Namespace) -> Plan:
+    """As Snakemake layers it: ./config.yaml, then --configfile, then --config."""
+    files = [Path("config.yaml")] if Path("config.yaml").exists() else []
+    layers = [*map(read_yaml, files + options.configfile), dict(map(_assignment, options.config))]
+    plan = Plan(reduce(_merged, layers), options.results)
     print(plan.banner(), file=sys.stderr)
-    order, runs = plan_table(plan, options.name)
+    return plan
+
+
+def _merged(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: _merged(below.get(key), value) for key, value in above.items()}
+    return above
+
+
+def _make(options: argparse.Namespace) -> None:
+    plan = _plan(options)
+    orders = [Order(plan, name) for name in options.names]
     _use(plan.config.device, min(plan.config.threads, os.cpu_count() or 1))
-    for run in runs:
-        run.ensure(options.results)
-    render(order, options.results)
-    print(order.outputs(options.results)[-1])
+    for order in orders:
+        for job in order.jobs.values():
+            _ensure(job, options.results)
+        order.publish()
+        print(options.results / order.files[0])
+
+
+def _ensure(job: Job, results: Path) -> None:
+    """Each job in a process of its own, so that no run's memory is counted in the next one's."""
+    if not job.output(results).exists():
+        for needed in job.inputs():
+            _ensure(needed, results)
+        command = [sys.executable, "-m", "fedduet", "build", as_json(job), f"--results={results}"]
+        if status := subprocess.call(command):
+            sys.exit(status)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from fedduet.paper.report import write  # matplotlib is slow to import
+
+    page, *_ = write(Order(_plan(options), "report"), Results(options.results, partial=True))
+    write_text(path := options.results / "partial.html", page.decode())
+    print(path)
 
 
 def _build(options: argparse.Namespace) -> None:
@@ -63,7 +99,7 @@ def _build(options: argparse.Namespace) -> None:
 
 
 def _render(options: argparse.Namespace) -> None:
-    render(read_order(options.order), options.results)
+    read_order(options.order, options.results).publish()
 
 
 def _use(device: str, threads: int | None) -> None:
@@ -94,13 +130,20 @@ def _parser() -> argparse.ArgumentParser:
     methods.add_argument("names", nargs="*", metavar="METHOD")
     methods.set_defaults(command=_methods)
 
-    table = commands.add_parser(
-        "table", parents=[results], help="build a table and its runs in turn, without Snakemake"
+    planned = argparse.ArgumentParser(add_help=False, parents=[results])
+    planned.add_argument("--configfile", type=Path, action="append", default=[], metavar="FILE")
+    planned.add_argument("--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE")
+
+    make = commands.add_parser(
+        "make", parents=[planned], help="build targets, one job at a time, without Snakemake"
     )
-    table.add_argument("name", metavar="TABLE", help="table1 or table16")
-    table.add_argument("--configfile", type=Path, metavar="FILE")
-    table.add_argument("--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE")
-    table.set_defaults(command=_table)
+    make.add_argument("names", nargs="+", metavar="TARGET", help="table1, figure2, report, ...")
+    make.set_defaults(command=_make)
+
+    report = commands.add_parser(
+        "report", parents=[planned], help="write partial.html from the runs that have finished"
+    )
+    report.set_defaults(command=_report)
 
     build = commands.add_parser("build", parents=[results], help="run one job whose inputs exist")
     build.add_argument("job", metavar="JSON", help="as `snakemake --printshellcmds` shows it")
@@ -108,7 +151,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--threads", type=int)
     build.set_defaults(command=_build)
 
-    write = commands.add_parser("render", parents=[results], help="write a table from its records")
-    write.add_argument("order", type=Path, metavar="FILE", help="a file in results/store/tables")
+    write = commands.add_parser("render", parents=[results], help="write a planned table or figure")
+    write.add_argument("order", type=Path, metavar="FILE", help="a file in results/store/orders")
     write.set_defaults(command=_render)
     return parser

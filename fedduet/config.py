@@ -63,7 +63,7 @@ class Config(Value):
     methods: Choices[str] | None = None
     """The rows of a table, each METHOD or METHOD:VARIANT. null: the table's own."""
     datasets: Choices[str] | None = None
-    """null: the table's own."""
+    """Each table takes those of its own kind of stream. null: the table's own."""
     partitions: Choices[Scheme] | None = None
     """iid, or beta and a Dirichlet concentration. null: the table's own."""
     tasks: Choices[PositiveInt] | None = None

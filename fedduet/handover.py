@@ -1,54 +1,68 @@
 """Passing planned work to another process, which refuses it if the code has changed meanwhile."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
 
-from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Weights
+from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Pruned, Weights
 from fedduet.data.jobs import Archive, Data, Partition
 from fedduet.errors import UserError
+from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.files import write_text
 from fedduet.job import Job
 from fedduet.paper.order import Order
+from fedduet.plan import Plan
 
-JOBS = (Archive, Data, Partition, Weights, DemoWeights, Features, Anchors, Run)
-W = TypeVar("W", Job, Order)
+JOBS = (Archive, Data, Partition, Weights, DemoWeights, Pruned, Features, Anchors, Run, Inversion)
 
 
-def as_json(work: Job | Order) -> str:
-    fields = work.model_dump(mode="json")
-    return json.dumps({"kind": type(work).__name__, "key": work.key, "fields": fields})
+def as_json(job: Job) -> str:
+    fields = job.model_dump(mode="json")
+    return json.dumps({"kind": type(job).__name__, "key": job.key, "fields": fields})
 
 
 def read_job(text: str) -> Job:
     kinds: dict[str, type[Job]] = {kind.__name__: kind for kind in JOBS}
-    return _read(text, kinds)
+    with _reading():
+        content = json.loads(text)
+        job = kinds[content["kind"]](**content["fields"])
+        _check(content["key"], job.key)
+    return job
 
 
-def read_order(path: Path) -> Order:
-    return _read(path.read_bytes(), {"Order": Order})
+def order_file(order: Order) -> Path:
+    """In a folder of its own, since Snakemake lists a folder once and misses later files."""
+    return order.plan.results / "store" / "orders" / order.name / f"{order.key}.json"
 
 
-def order_file(order: Order, results: Path) -> Path:
-    return results / "store" / "tables" / f"{order.name}-{order.key}.json"
+def place_order(order: Order) -> None:
+    """Write the order's file if its output is due, which makes that file the newer of the two."""
+    if not (order_file(order).exists() and order.is_published()):
+        content = {"name": order.name, "key": order.key, "config": order.plan.given}
+        write_text(order_file(order), json.dumps(content, default=str))
 
 
-def place_order(order: Order, results: Path) -> None:
-    """Write the order's file if the table is due, which makes that file newer than the table."""
-    if not (order_file(order, results).exists() and order.is_published(results)):
-        write_text(order_file(order, results), as_json(order))
+def read_order(path: Path, results: Path) -> Order:
+    with _reading():
+        content = json.loads(path.read_bytes())
+        name, key, config = content["name"], content["key"], content["config"]
+    _check(key, (order := Order(Plan(config, results), name)).key)
+    return order
 
 
-def _read(text: str | bytes, kinds: dict[str, type[W]]) -> W:
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        content: dict[str, Any] = json.loads(text)
-        work, planned = kinds[content["kind"]](**content["fields"]), content["key"]
+        yield
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"this is not work that fedduet planned: {error!r}") from error
-    if work.key != planned:
+
+
+def _check(planned: str, current: str) -> None:
+    if planned != current:
         raise UserError(
-            f"the code has changed since this work was planned: its key was {planned}, and is now "
-            f"{work.key}. Call again."
+            f"the code or an input has changed since this work was planned: its key was {planned}, "
+            f"and is now {current}. Call again."
         )
-    return work

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 from fedduet.backbone.folder import folder_checksum
@@ -16,6 +18,7 @@ class LocalFiles:
 
     def __init__(self, results: Path) -> None:
         self._cache = results / "store" / "checksums"
+        self._listing = cache(_archives_below)
 
     def checksum(self, path: Path) -> str:
         stat = path.stat()
@@ -31,7 +34,7 @@ class LocalFiles:
             return official
         if not (folder := folder.expanduser()).is_dir():
             raise UserError(f"archives: {folder} is not a folder.")
-        copies = {self.checksum(path): path for path in _search(folder, official.name)}
+        copies = {self.checksum(path): path for path in self._listing(folder)[official.name]}
         if not copies:
             return official
         if official.sha256 in copies:
@@ -66,15 +69,16 @@ class LocalFiles:
         return Weights(source=f"local-dir:{folder}", identity=identity)
 
 
-def _search(folder: Path, name: str) -> list[Path]:
-    """Files called `name` below `folder`, through links too, since datasets are often linked in."""
-    found, visited = [], set()
+def _archives_below(folder: Path) -> dict[str, list[Path]]:
+    """Possible archives by file name, through links too, since datasets are often linked in."""
+    found, visited = defaultdict(list), set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         if (real := Path(parent).resolve()) in visited:
             folders.clear()
             continue
         visited.add(real)
         folders.sort()
-        if name in files:
-            found.append(Path(parent, name))
+        for name in files:
+            if name.endswith((".gz", ".tgz", ".zip", ".txt", ".mat")):
+                found[name].append(Path(parent, name))
     return found

@@ -1,21 +1,23 @@
 """From a configuration to jobs. Every key is known before any job runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from fedduet.backbone.jobs import Anchors, Features
+from fedduet.backbone.jobs import Anchors, Features, Pruned
 from fedduet.config import load_config, read_preset, validated
 from fedduet.data.jobs import Data, Partition
 from fedduet.data.source import source
 from fedduet.data.stream import class_incremental
 from fedduet.errors import UserError, unknown
+from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.federation.settings import MethodSettings
 from fedduet.job import Job
 from fedduet.local_files import LocalFiles
 from fedduet.registry import declaration
 
+T = TypeVar("T")
 COMMON = ("rounds", "participation", "random_crop")
 """Top-level keys that reach every method with a setting of that name."""
 
@@ -26,20 +28,41 @@ class Plan:
     def __init__(self, config: Mapping[str, Any], results: Path = Path("results")) -> None:
         self.config, self.results = load_config(config), results
         self.jobs: dict[str, Job] = {}
-        self._preset_settings = read_preset(self.config.preset).get("settings", {})
+        self.given = dict(config)
+        self._preset = read_preset(self.config.preset)
+        self._preset_settings = self._preset.get("settings", {})
         self._files = LocalFiles(results)
         self._weights = self._files.weights(self.config.backbone)
         self._data: dict[str, Data] = {}
         for method in self.config.settings:  # a typo is an error even if no table has that row
             declaration(method)
             self.settings(method)
+        for row in self.config.methods or ():
+            self.settings(row)
+        for dataset in self.config.datasets or ():
+            source(dataset)
 
     def banner(self) -> str:
         hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
         preset, backbone = self.config.preset, self.config.backbone
         return f"fedduet: preset {preset}, backbone {backbone}." + hint * (preset != "paper")
 
-    def settings(self, row: str) -> MethodSettings:
+    def datasets(self, own: Sequence[str]) -> Sequence[str]:
+        """The user's datasets of the same stream as `own`, else the preset's, else `own`."""
+        stream = source(own[0]).stream
+        for listed in (self.config.datasets, self._preset.get("datasets")):
+            if alike := [name for name in listed or () if source(name).stream == stream]:
+                return alike
+        return own
+
+    def choices(self, key: str, own: Sequence[T]) -> Sequence[T]:
+        """A target's partitions or tasks. The user's list replaces them; a preset's narrows."""
+        listed = getattr(self.config, key)
+        if listed and key in self.given:
+            return listed
+        return [value for value in own if value in (listed or own)] or own
+
+    def settings(self, row: str, swept: Mapping[str, Any] | None = None) -> MethodSettings:
         """The settings of METHOD or METHOD:VARIANT. Later layers win."""
         method, _, variant = row.partition(":")
         about, kind = declaration(method).about, declaration(method).settings
@@ -51,6 +74,7 @@ class Plan:
             **{name: getattr(self.config, name) for name in COMMON if name in kind.model_fields},
             **about.variants.get(variant, {}),
             **self.config.settings.get(method, {}),
+            **(swept or {}),
         }
         return validated(kind, layers, f"settings of {method}")
 
@@ -74,15 +98,37 @@ class Plan:
                 test_per_class=None if config.validation else config.test_per_class,
                 validation=config.validation,
             )
+            self._remember(self._data[name])
         return self._data[name]
 
-    def run(self, row: str, dataset: str, partition: str, tasks: int, seed: int) -> Run:
-        config, weights, data = self.config, self._weights, self.data(dataset)
-        method, settings = row.partition(":")[0], self.settings(row)
-        class_incremental(source(dataset).class_order, tasks)  # refuses too many tasks
-        split = {"scheme": partition, "tasks": tasks, "clients": config.clients, "seed": seed}
+    def inversion(self, dataset: str, seed: int) -> Inversion:
+        self._remember(job := Inversion(data=self.data(dataset), weights=self._weights, seed=seed))
+        return job
+
+    def run(
+        self,
+        row: str,
+        dataset: str,
+        partition: str,
+        tasks: int,
+        seed: int,
+        *,
+        swept: Mapping[str, Any] | None = None,
+        clients: int | None = None,
+        pruned: bool = False,
+    ) -> Run:
+        config, data, origin = self.config, self.data(dataset), source(dataset)
+        weights = Pruned(whole=self._weights) if pruned else self._weights
+        method, settings = row.partition(":")[0], self.settings(row, swept)
+        if origin.class_order:
+            class_incremental(origin.class_order, tasks)  # refuses too many tasks
+        if origin.parts and tasks > len(origin.parts):
+            raise UserError(f"{dataset} has {len(origin.parts)} tasks, not {tasks}.")
+        clients = clients or config.clients
+        split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
         features = Features(data=data, weights=weights, mixed_precision=config.mixed_precision)
         clusters = settings.anchor_count()
+        anchors = Anchors(weights=self._weights, clusters=clusters, seed=seed) if clusters else None
         run = Run(
             method=method,
             settings=settings.model_dump(mode="json"),
@@ -90,7 +136,7 @@ class Plan:
             partition=validated(Partition, {"data": data, **split}, "run"),
             weights=weights,
             features=features if declaration(method).about.features else None,
-            anchors=Anchors(weights=weights, clusters=clusters, seed=seed) if clusters else None,
+            anchors=anchors,
             evaluation=config.evaluation,
             mixed_precision=config.mixed_precision,
         )

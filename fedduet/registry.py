@@ -36,3 +36,9 @@ def declaration(method: str) -> Declaration:
             "MethodSettings) and METHOD: see docs/adding-a-method.md."
         )
     return Declaration(about, settings)
+
+
+def row_label(row: str) -> str:
+    """The name of METHOD or METHOD:VARIANT in tables."""
+    method, _, variant = row.partition(":")
+    return declaration(method).about.label + (f" ({variant})" if variant else "")

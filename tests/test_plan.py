@@ -7,7 +7,7 @@ import pytest
 
 from fedduet.config import Config
 from fedduet.errors import UserError
-from fedduet.paper.order import plan_table
+from fedduet.paper.order import Order
 from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES
 from fedduet.plan import Plan
 from fedduet.registry import method_names
@@ -17,7 +17,7 @@ from fedduet.source_code import ROOT
 @pytest.fixture
 def keys(tmp_path):
     def keys(table="table1", **config):
-        return {run.name: run.key for run in plan_table(Plan(config, tmp_path), table)[1]}
+        return {run.name: run.key for run in Order(Plan(config, tmp_path), table).jobs.values()}
 
     return keys
 
@@ -32,7 +32,7 @@ def test_the_paper_preset_plans_the_whole_grid_once(keys):
 
 
 def test_features_are_shared_by_methods_partitions_and_seeds(tmp_path):
-    _, runs = plan_table(Plan({"preset": "paper"}, tmp_path), "table1")
+    runs = Order(Plan({"preset": "paper"}, tmp_path), "table1").jobs.values()
     assert len({run.features.key for run in runs if run.features}) == 2
     tuned = {run.method for run in runs if not run.features}
     assert tuned >= {*FULL_TUNING, "fedduet", "local_only"}

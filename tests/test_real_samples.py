@@ -1,10 +1,13 @@
 """mini-clip on real images, against values measured with open_clip and scikit-learn alone."""
 
+import csv
+
 import pytest
 
-from fedduet.data.store import Store
+from fedduet.data.source import source
 from fedduet.evaluation.metrics import accuracies
 from fedduet.federation.record import Record
+from fedduet.paper.order import Order
 from fedduet.plan import Plan
 
 
@@ -31,7 +34,22 @@ def test_reference_values_on_cifar100(plan, method, partition, avg, last):
     assert accuracies(record.counts) == pytest.approx({"avg_acc": avg, "last_acc": last}, abs=0.2)
 
 
-def test_the_tiny_imagenet_sample_is_read(plan):
-    store = Store(plan.data("tinyimagenet").ensure(plan.results))
-    assert store.classes[0] == "Egyptian cat"
-    assert set(store.labels[store.is_test]) == set(store.labels[~store.is_test]) == set(range(200))
+def test_table8_on_the_five_samples(shared, tmp_path):
+    config = {
+        "preset": "quick",
+        "backbone": f"local-dir:{shared}/models/mini-clip",
+        "verify": False,
+    }
+    config |= {"archives": shared / "data", "methods": ["fedclip", "fed_ridge"]}
+    order = Order(Plan(config, tmp_path), "table8")
+    for job in order.jobs.values():
+        job.ensure(tmp_path)
+    order.publish()
+    rows = csv.DictReader((tmp_path / "table8.csv").read_text().splitlines())
+    ridge = {
+        r["variant"]: float(r["value"])
+        for r in rows
+        if (r["method"], r["metric"]) == ("fed_ridge", "final_acc")
+    }
+    assert list(ridge) == [f"column={name}" for name in source("mtil").parts]
+    assert min(ridge.values()) > 20  # chance is 10

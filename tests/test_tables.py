@@ -1,18 +1,17 @@
 """Tables from records made by hand."""
 
-import csv
 import subprocess
 
 import pytest
 
 from fedduet.errors import UserError
-from fedduet.federation.record import Count, Record
 from fedduet.paper.latex import escape
-from fedduet.paper.order import plan_table
-from fedduet.paper.render import render
+from fedduet.paper.order import Order
 from fedduet.plan import Plan
+from tests import archives
+from tests.fakes import finish
 
-SMALL = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 5}
+SMALL = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 2}
 LAST = {"fedclip": 60, "powder": 70, "fedduet": 65, "fed_ridge": 90}
 
 
@@ -20,30 +19,15 @@ LAST = {"fedclip": 60, "powder": 70, "fedduet": 65, "fed_ridge": 90}
 def ordered(tmp_path):
     """Every run scores 80 after its first task, and then its method's LAST plus its seed."""
 
-    def ordered(name="table1", official=True, **config):
-        order, runs = plan_table(Plan({"seeds": [0, 2, 4], **config}, tmp_path), name)
-        for run in runs:
-            scores = (80, LAST.get(run.method, 50) + run.partition.seed)
-            Record(
-                key=run.key,
-                run=run.model_dump(mode="json"),
-                data={"label": "Data", "official": official, "n_train": 1200, "n_test": 100},
-                counts=[
-                    Count(step=i, task=0, client=0, correct=n, total=100)
-                    for i, n in enumerate(scores)
-                ],
-                exchanges=[],
-                memory={},
-                seconds={},
-                environment={},
-            ).write(run.output(tmp_path))
-        return order
+    def ordered(name="table1", **config):
+        order = Order(Plan({"seeds": [0, 2, 4], **config}, tmp_path), name)
+        return finish(order, lambda run: (80, LAST.get(run.method, 50) + run.partition.seed))
 
     return ordered
 
 
 def written(order, results):
-    render(order, results)
+    order.publish()
     return (results / f"{order.name}.tex").read_text()
 
 
@@ -68,21 +52,20 @@ def test_ties_are_all_bold_and_variants_have_their_own_rows(ordered, tmp_path):
     assert "Fed-Duet (released) &" in tex
     lines = (tmp_path / "table1.csv").read_text().splitlines()
     assert lines[0] == "table,dataset,partition,tasks,method,variant,metric,value,std"
-    assert lines[-1] == "1,cifar100,iid,5,fedduet,released,last_acc,67.0000,2.0000"
+    assert lines[-1] == "1,cifar100,iid,2,fedduet,released,last_acc,67,2"
 
 
 def test_table16_has_the_sample_deviation_unless_there_is_one_seed(ordered, tmp_path):
     tex = written(ordered("table16", **SMALL, methods="fedclip"), tmp_path)
-    assert body(tex)[0] == r"FedCLIP & 71.00 $\pm$ 1.00"
+    assert body(tex)[1] == r"FedCLIP & 71.00 $\pm$ 1.00"
     tex = written(ordered("table16", **SMALL, methods="fedclip", seeds=0), tmp_path)
-    assert body(tex)[0] == "FedCLIP & 70.00"
-    assert (tmp_path / "table16.csv").read_text().endswith("avg_acc,70.0000,\n")
+    assert body(tex)[1] == "FedCLIP & 70.00"
+    assert (tmp_path / "table16.csv").read_text().endswith("avg_acc,70,\n")
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"official": False}, "Data (not the official archive): 1,200 training"),
         ({"backbone": "ViT-B-32:laion2b_e16"}, r"backbone ViT-B-32:laion2b\_e16"),
         ({"validation": 0.1}, "100 validation images"),
         ({"rounds": 3}, "rounds per task: 3"),
@@ -99,9 +82,9 @@ def test_the_caption_says_how_the_runs_differ_from_the_papers(ordered, tmp_path,
 
 def test_a_missing_record_is_an_error_and_the_old_table_stays(ordered, tmp_path):
     before = written(order := ordered(**SMALL, methods="fedclip"), tmp_path)
-    (tmp_path / order.rows[0].records[1]).unlink()
+    list(order.jobs.values())[1].output(tmp_path).unlink()
     with pytest.raises(UserError, match=r"seed2/.*record.json is missing"):
-        render(order, tmp_path)
+        order.publish()
     assert (tmp_path / "table1.tex").read_text() == before
 
 
@@ -111,16 +94,46 @@ def test_a_demo_table_leaves_the_papers_alone(ordered, tmp_path):
     assert (tmp_path / "paper" / "table1.tex").read_text() == paper
 
 
-@pytest.mark.parametrize("name", ["table1", "table16"])
-def test_the_papers_tables_have_a_cell_for_every_printed_one(ordered, tmp_path, shared, name):
-    def places(path):
-        rows = csv.reader(path.read_text().splitlines())
-        return {tuple(row[:7]) for row in rows if f"table{row[0]}" == name}
+def test_an_unofficial_archive_marks_the_table(ordered, tmp_path):
+    archives.cifar100(tmp_path / "own")
+    tex = written(
+        ordered(**SMALL, methods="fedclip", archives=tmp_path / "own", verify=False), tmp_path
+    )
+    assert "Not comparable with the paper" in tex
+    assert "CIFAR-100 (not the official archive): 1,200 training" in tex
 
-    render(ordered(name, preset="paper", seeds=0), tmp_path)
-    printed = places(shared / "paper" / "reported.csv")
-    assert printed
-    assert printed < places(tmp_path / f"{name}.csv")
+
+def test_delta_is_from_the_full_method_and_less_forgetting_is_better(tmp_path):
+    def scores(run):
+        return (
+            (80, 60) if run.method == "powder" else (90, 60 - run.settings["stability_weight"] * 50)
+        )
+
+    order = Order(Plan({"preset": "paper", "tasks": 2, "methods": "powder"}, tmp_path), "table6")
+    lines = body(written(finish(order, scores), tmp_path))
+    assert lines[1] == r"Powder & 70.00 & $-$2.50 & \textbf{20.00} & $-$15.00"
+    assert lines[4] == r"Fed-Duet (Base) & \textbf{75.00} & +2.50 & 30.00 & $-$5.00"
+    assert lines[7] == "Fed-Duet (Full) & 72.50 & -- & 35.00 & --"
+
+
+def test_forgetting_is_a_dash_for_a_single_task(tmp_path):
+    order = Order(Plan({"tasks": 1, "methods": "powder"}, tmp_path), "table6")
+    assert body(written(finish(order, lambda run: [80]), tmp_path))[1].endswith("& -- & --")
+    assert "powder,,forgetting,,\n" in (tmp_path / "table6.csv").read_text()
+
+
+def test_a_rows_average_is_taken_seed_by_seed(tmp_path):
+    def scores(run):
+        return [{"cifar100": 60, "tinyimagenet": 40}[run.data.name] + run.partition.seed] * 5
+
+    written(
+        finish(Order(Plan({"preset": "paper", "seeds": [0, 2, 4]}, tmp_path), "table12"), scores),
+        tmp_path,
+    )
+    assert (
+        "12,,iid,5,fedduet,schedule=joint,avg_acc_mean,52,2\n"
+        in (tmp_path / "table12.csv").read_text()
+    )
 
 
 def test_text_stays_text():
@@ -128,12 +141,11 @@ def test_text_stays_text():
     assert escape("\\input{x}\n\n--é中") == r"\textbackslash{}input\{x\} {-}-é{[U+4E2D]}"
 
 
-def test_tables_compile_alone_and_inside_a_document(ordered, tmp_path, pdflatex):
-    order = ordered(preset="paper", seeds=[0, 1])
+def test_tables_compile_alone_and_inside_a_document(tmp_path, pdflatex, monkeypatch):
     label = "[*" + "".join(map(chr, range(1, 0x180))) + "β中"
-    rows = [order.rows[0], order.rows[1].model_copy(update={"label": label}), *order.rows[2:]]
-    render(order.model_copy(update={"rows": rows}), tmp_path)
-    render(ordered("table16", preset="paper", seeds=[0, 1]), tmp_path)
+    monkeypatch.setattr("fedduet.paper.slots.row_label", lambda row: label + row)
+    for name in ("table1", "table16"):
+        finish(Order(Plan({"preset": "paper", "seeds": [0, 1]}, tmp_path), name)).publish()
     (tmp_path / "own.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs}\begin{document}"
         r"\input{table1}\input{table16}\typeout{still reading}\end{document}"

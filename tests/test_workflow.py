@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -26,13 +27,14 @@ def copy_project(folder):
     return folder
 
 
-def snakemake(project, *arguments, succeeds=True):
+def snakemake(project, *arguments, succeeds=True, targets=(TABLE,), path=None):
     done = subprocess.run(
-        [sys.executable, "-m", "snakemake", "--cores", "all", TABLE, *arguments],
+        [sys.executable, "-m", "snakemake", "--cores", "all", *targets, *arguments],
         cwd=project,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        env=os.environ | ({"PATH": path} if path else {}),
     )
     assert (done.returncode == 0) == succeeds, done.stdout[-4000:]
     return done.stdout
@@ -95,7 +97,7 @@ def test_an_edit_to_a_method_repeats_its_runs_alone_and_a_comment_nothing(projec
 
 def test_an_edit_to_a_metric_rewrites_the_table_without_torch(project):
     before = values(project)
-    edit(project / "fedduet/evaluation/metrics.py", "steps[-1]}", "steps[-1] + 1}")
+    edit(project / "fedduet/paper/measures.py", "steps[-1])", "steps[-1] + 1)")
     shutil.rmtree(project / "results" / "store")
     (project / "torch.py").write_text("raise SystemExit('torch was imported')")
     assert trained(snakemake(project)) == []
@@ -115,7 +117,7 @@ def test_the_command_line_builds_the_same_table_without_snakemake(project):
     before = (project / TABLE).read_text()
     (project / TABLE).unlink()
     shutil.rmtree(project / "results" / "runs" / "zeroshot")
-    command = [sys.executable, "-m", "fedduet", "table", "table1", "--configfile", "config.yaml"]
+    command = [sys.executable, "-m", "fedduet", "make", "table1"]
     subprocess.run(command, cwd=project, check=True)
     assert (project / TABLE).read_text() == before
 
@@ -145,6 +147,27 @@ def test_the_guides_method_becomes_a_row(project):
     assert "Prototypes &" in (project / TABLE).read_text()
 
 
+def test_the_report_part_way_starts_no_run(project):
+    before = sorted(project.glob("results/runs/*/*/*"))
+    (project / "torch.py").write_text("raise SystemExit('torch was imported')")
+    subprocess.run([sys.executable, "-m", "fedduet", "report"], cwd=project, check=True)
+    page = (project / "results" / "partial.html").read_text()
+    assert re.search(r"3 of \d+ runs have finished", page)
+    assert "missing (0/1)" in page
+    assert sorted(project.glob("results/runs/*/*/*")) == before
+    assert not (project / "results" / "report.html").exists()
+
+
+def test_without_pdflatex_the_pdf_alone_is_left_out(tmp_path):
+    tools = tmp_path / "bin"
+    tools.mkdir()
+    (tools / "bash").symlink_to(shutil.which("bash"))
+    output = snakemake(copy_project(tmp_path), "-n", targets=(), path=str(tools))
+    assert "paper.pdf is left out" in output
+    assert "results/report.html" in output
+    assert "results/paper.pdf" not in output
+
+
 def test_a_job_planned_with_other_code_is_refused(tmp_path):
     job = Plan({}, tmp_path).data("digits")
     with pytest.raises(SystemExit, match="code has changed since this work was planned"):
@@ -167,3 +190,21 @@ def test_the_demo_table(tmp_path, pdflatex):
         assert table["zeroshot", partition, "avg_acc"] > 15
         assert table["fedduet", partition, "avg_acc"] >= table["zeroshot", partition, "avg_acc"] + 5
     subprocess.run([*pdflatex, TABLE], cwd=project, check=True)
+
+
+@pytest.mark.demo
+def test_every_target_at_a_reduced_size(tmp_path, pdflatex):
+    project = copy_project(tmp_path)
+    small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
+    small += ("methods=[fedclip,fedduet,zeroshot]",)
+    snakemake(project, *small, targets=())
+    assert "Nothing to be done" in snakemake(project, *small, targets=())
+    names = [f"table{n}.{kind}" for n in range(1, 21) for kind in ("tex", "csv")]
+    names += [f"figure{n}.{kind}" for n in range(2, 8) for kind in ("pdf", "png", "csv")]
+    for name in [*names, "report.html", "comparison.csv", "claims.csv", "paper.pdf"]:
+        assert (project / "results" / name).read_bytes() == (
+            project / "results/demo" / name
+        ).read_bytes()
+    rows = list(csv.DictReader((project / "results" / "comparison.csv").read_text().splitlines()))
+    assert len(rows) > 200
+    assert all(row["value"] and row["comparability"] == "not comparable" for row in rows)

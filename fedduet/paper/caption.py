@@ -1,13 +1,20 @@
-"""What a caption says about the runs behind a table."""
+"""What a caption says about the runs behind a table or figure."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fedduet.config import Config, load_config
-from fedduet.federation.record import Record
-from fedduet.paper.order import Order
-from fedduet.paper.targets import Target
+from fedduet.data.jobs import Data
+from fedduet.data.source import source
+from fedduet.federation.jobs import Run
+from fedduet.job import Job
+from fedduet.paper.measures import Results
+from fedduet.paper.order import Section
+from fedduet.plan import Plan
+from fedduet.registry import row_label
 
 PROTOCOLS = {
     "dealt": "Test images are dealt evenly to the clients",
@@ -15,59 +22,81 @@ PROTOCOLS = {
     "matched": "Test images are dealt in proportion to the clients' training images",
 }
 PAPER_KEYS = (
-    "backbone",
-    "train_per_class",
-    "test_per_class",
-    "validation",
-    "clients",
-    "rounds",
-    "participation",
-    "random_crop",
-    "optimisers",
-    "evaluation",
-)
-"""A table whose configuration differs from the paper preset in one of these is not comparable."""
+    "backbone", "train_per_class", "test_per_class", "validation", "clients", "rounds",
+    "participation", "random_crop", "optimisers", "evaluation",
+)  # fmt: skip
+"""A result whose configuration differs from the paper preset in one of these is not comparable."""
 
 
-def caption(target: Target, order: Order, records: Sequence[Record]) -> str:
-    return " ".join(_sentences(target, order, records))
+def comparable(section: Section) -> bool:
+    """Whether its backbone, data, scale and settings are the paper's."""
+    config, data = (
+        section.plan.config,
+        {_data(job).name: _data(job) for job in section.jobs.values()},
+    )
+    papers = {name for part in section.target.parts for name in part.datasets}
+    return (
+        all(getattr(config, key) == getattr(_paper(), key) for key in PAPER_KEYS)
+        and not any(section.plan.changed_settings(method) for method in _methods(section))
+        and all(name in papers and _is_official(own) for name, own in data.items())
+    )
 
 
-def _sentences(target: Target, order: Order, records: Sequence[Record]) -> Iterator[str]:
-    config, paper = order.config, load_config({"preset": "paper"})
-    data = {record.run["data"]["name"]: record.data for record in records}
-    yield target.caption
-    if sum(not row.reference for row in order.rows) > 1:
+def caption(section: Section, results: Results) -> str:
+    sentences = [section.target.caption]
+    if not section.target.drawing:
+        sentences += _reading_aids(section)
+    if any(part.each != "dataset" for part in section.target.parts):
+        seeds = section.plan.config.seeds[: 1 if section.target.parts[0].one_seed else None]
+        listed = ", ".join(map(str, seeds))
+        sentences.append(
+            f"Means over seeds {listed}." if seeds[1:] else f"One seed ({listed}), so no spread."
+        )
+    if _methods(section):
+        protocol = PROTOCOLS[section.plan.config.evaluation]
+        sentences.append(f"{protocol}; a client with private state uses its own model.")
+    if not comparable(section):
+        sentences += _departures(section, results)
+    return " ".join(sentences)
+
+
+def _reading_aids(section: Section) -> Iterator[str]:
+    if any(part.bold for part in section.target.parts):
         yield "The best is in bold."
-    if any(row.reference for row in order.rows) and not order.rows[0].reference:
-        yield "Rows below the thin rule are references that the paper lacks, and are never bold."
-    seeds = ", ".join(map(str, config.seeds))
-    yield f"Means over seeds {seeds}." if config.seeds[1:] else f"One seed ({seeds}), so no spread."
-    yield f"{PROTOCOLS[config.evaluation]}; a client with private state uses its own model."
-
-    if (
-        any(getattr(config, key) != getattr(paper, key) for key in PAPER_KEYS)
-        or any(row.changed for row in order.rows)
-        or any(name not in target.datasets or not own["official"] for name, own in data.items())
-    ):
-        yield f"Not comparable with the paper: preset {config.preset}, {_backbone(config)}."
-        scored = "validation" if config.validation else "test"
-        for own in data.values():
-            origin = "" if own["official"] else " (not the official archive)"
-            sizes = f"{own['n_train']:,} training and {own['n_test']:,} {scored} images"
-            yield f"{own['label']}{origin}: {sizes}."
-        yield _training(config)
-        yield from _changed_settings(order)
+    for part, slots in section.parts[:1]:
+        if part.delta and (ours := [slot.arm.label for slot in slots if slot.arm.ours]):
+            yield f"Δ is the difference from {ours[0]}."
+        if len({slot.reference for slot in slots}) > 1:
+            yield "Rows below the thin rule are references that the paper lacks; they are not bold."
 
 
-def _changed_settings(order: Order) -> Iterator[str]:
+def _departures(section: Section, results: Results) -> Iterator[str]:
+    plan, config = section.plan, section.plan.config
+    yield f"Not comparable with the paper: preset {config.preset}, {backbone_name(config)}."
+    stored = [own for job in section.jobs.values() if (own := results.get(job))]
+    sizes = {own.job.data.name: own.record.data for own in stored if isinstance(own.job, Run)}
+    scored = "validation" if config.validation else "test"
+    for data in {_data(job).name: _data(job) for job in section.jobs.values()}.values():
+        origin = "" if _is_official(data) else " (not the official archive)"
+        if size := sizes.get(data.name):
+            counts = f"{size['n_train']:,} training and {size['n_test']:,} {scored} images"
+            yield f"{size['label']}{origin}: {counts}."
+        elif origin:
+            yield f"{source(data.name).label}{origin}."
+    if _methods(section):
+        yield _training(config, section.target.parts[0].clients or config.clients)
+        yield from _changed_settings(plan, _methods(section))
+
+
+def _changed_settings(plan: Plan, methods: list[str]) -> Iterator[str]:
     labels = defaultdict(list)
-    for row in order.rows:
-        labels[", ".join(f"{key}={value}" for key, value in row.changed.items())].append(row.label)
+    for row in methods:
+        changes = ", ".join(f"{k}={v}" for k, v in plan.changed_settings(row).items())
+        labels[changes].append(row_label(row))
     return (f"{', '.join(own)}: {changes}." for changes, own in labels.items() if changes)
 
 
-def _backbone(config: Config) -> str:
+def backbone_name(config: Config) -> str:
     if config.backbone == "demo":
         return "a tiny backbone pretrained on printed numbers"
     if config.backbone.startswith("local-dir:"):
@@ -75,15 +104,32 @@ def _backbone(config: Config) -> str:
     return f"backbone {config.backbone}"
 
 
-def _training(config: Config) -> str:
-    facts = [f"Clients: {config.clients}", f"rounds per task: {config.rounds}"]
+def _training(config: Config, clients: int) -> str:
+    facts = [f"Clients: {clients}", f"rounds per task: {config.rounds}"]
     if config.participation < 1:
         facts.append(f"participation: {config.participation:g}")
     if config.random_crop:
         facts.append("random crops")
-    facts.append(
-        "each method's own optimiser"
-        if config.optimisers == "original"
-        else "the paper's optimiser"
-    )
+    own = config.optimisers == "original"
+    facts.append("each method's own optimiser" if own else "the paper's optimiser")
     return "; ".join(facts) + "."
+
+
+def _methods(section: Section) -> list[str]:
+    """The rows that are trained, as METHOD or METHOD:VARIANT."""
+    slots = (slot for _, own in section.parts for slot in own)
+    return list(dict.fromkeys(s.arm.row for s in slots if isinstance(s.job, Run)))
+
+
+def _data(job: Job) -> Data:
+    own: Any = getattr(job, "data", job)
+    return own
+
+
+def _is_official(data: Data) -> bool:
+    return [a.sha256 for a in data.archives] == [a.sha256 for a in source(data.name).archives]
+
+
+@cache
+def _paper() -> Config:
+    return load_config({"preset": "paper"})

@@ -1,49 +1,67 @@
-"""From run records to a table's numbers."""
+"""Filling slots with numbers."""
 
 import csv
 import io
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
-from typing import NamedTuple
+from dataclasses import dataclass
+from statistics import fmean
 
-from fedduet.evaluation.metrics import accuracies
-from fedduet.federation.record import Record
+import numpy as np
 
-
-class Cell(NamedTuple):
-    """One line of a table's CSV file: a mean over seeds."""
-
-    dataset: str
-    partition: str
-    tasks: int
-    method: str
-    variant: str
-    metric: str
-    value: float
-    std: float | None
-    """The sample standard deviation. One seed has none."""
+from fedduet.paper.measures import METRICS, Metric, Results
+from fedduet.paper.slots import Key, Slot
 
 
-def cells(
-    method: str, variant: str, records: Iterable[Record], metrics: Sequence[str]
-) -> list[Cell]:
-    seeds = defaultdict(list)
-    for record in records:
-        split, scores = record.run["partition"], accuracies(record.counts)
-        setting = (record.run["data"]["name"], split["scheme"], split["tasks"])
-        for metric in metrics:
-            seeds[*setting, method, variant, metric].append(scores[metric])
-    return [
-        Cell(*where, value=fmean(values), std=stdev(values) if len(values) > 1 else None)
-        for where, values in seeds.items()
-    ]
+@dataclass(frozen=True)
+class Cell:
+    slot: Slot
+    values: Sequence[float]
+    """One for each seed that has finished."""
+
+    @property
+    def metric(self) -> Metric:
+        return METRICS[self.slot.seeds[0][0].metric]
+
+    @property
+    def missing(self) -> bool:
+        return len(self.values) < len(self.slot.seeds)
+
+    @property
+    def value(self) -> float:
+        """The mean over all seeds. NaN if one is missing, or the metric is undefined."""
+        return math.nan if self.missing else fmean(self.values)
+
+    @property
+    def std(self) -> float:
+        """The sample standard deviation. NaN for one seed."""
+        return (
+            math.nan if self.missing or not self.values[1:] else float(np.std(self.values, ddof=1))
+        )
 
 
-def as_csv(table: str, lines: Iterable[Cell]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["table", *Cell._fields])
-    for *where, value, std in lines:
-        writer.writerow([table, *where, f"{value:.4f}", "" if std is None else f"{std:.4f}"])
-    return text.getvalue()
+def fill(slots: Iterable[Slot], results: Results) -> list[Cell]:
+    cells = []
+    for slot in slots:
+        values = []
+        for terms in slot.seeds:
+            found = [(own, term) for term in terms if (own := results.get(term.job))]
+            if len(found) == len(terms):
+                values.append(fmean(METRICS[term.metric].read(own, term.at) for own, term in found))
+        cells.append(Cell(slot, values))
+    return cells
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
+    """Numbers get eight digits, and NaN is left empty."""
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(header)
+    for row in rows:
+        writer.writerow(
+            ("" if math.isnan(v) else f"{v:.8g}") if isinstance(v, float) else v for v in row
+        )
+    return text.getvalue().encode()
+
+
+def cells_csv(cells: Iterable[Cell]) -> bytes:
+    return as_csv([*Key._fields, "value", "std"], ([*c.slot.key, c.value, c.std] for c in cells))

@@ -1,16 +1,16 @@
 """Jinja2 for LaTeX, in which every inserted value is escaped and so stays text."""
 
 import unicodedata
+from pathlib import Path
 from typing import Any
 
 import jinja2
-
-from fedduet.paper.order import TEMPLATES
 
 GREEK = {
     "α": "alpha",
     "β": "beta",
     "γ": "gamma",
+    "ζ": "zeta",
     "η": "eta",
     "λ": "lambda",
     "μ": "mu",
@@ -27,6 +27,9 @@ REPLACEMENTS = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "Δ": r"$\Delta$",
+    "−": "$-$",
+    "–": "--",
 }
 LETTERS = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßćčěłńňřśšźżž"
 """The letters beyond ASCII that pdflatex sets with no further package."""
@@ -61,6 +64,6 @@ def template(name: str) -> jinja2.Template:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
         finalize=escape,
-        loader=jinja2.FileSystemLoader(TEMPLATES),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     )
     return environment.get_template(name)

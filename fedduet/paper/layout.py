@@ -1,28 +1,30 @@
-"""Arranging cells into headers, panels and rows, as plain text that a template then sets."""
+"""Arranging cells into a header, panels and lines of plain text, which a template then sets."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple
 
-from fedduet.data.jobs import concentration
-from fedduet.data.source import source
 from fedduet.paper.cells import Cell
-from fedduet.paper.order import Row
-from fedduet.paper.targets import Axis, Target
+from fedduet.paper.targets import Part
 
-METRICS = {"avg_acc": "Avg", "last_acc": "Last"}
+DASH = "–"
+Column = tuple[str, ...]
+Row = Mapping[Column, Cell]
 
 
 class Heading(NamedTuple):
     text: str
     first: int
     last: int
-    """The columns that it spans, from 1, the methods' column included."""
+    """The columns that it spans, from 1, the labels' column included."""
 
 
 class Entry(NamedTuple):
     text: str
-    best: bool
+    best: bool = False
+    cell: Cell | None = None
 
 
 class Line(NamedTuple):
@@ -33,64 +35,103 @@ class Line(NamedTuple):
 class Panel(NamedTuple):
     title: str
     lines: list[Line]
-    references: list[Line]
+    below: list[Line]
+    """Reference rows or changes, under a thin rule."""
 
 
 class Layout(NamedTuple):
+    title: str
+    corner: str
     header: list[list[Heading]]
     panels: list[Panel]
 
 
-def arrange(target: Target, rows: Sequence[tuple[Row, Sequence[Cell]]]) -> Layout:
-    outer = [axis for axis in get_args(Axis) if axis not in target.columns]
-    grids = [{(_at(c, outer), _at(c, target.columns)): c for c in own} for _, own in rows]
-    places, columns = (list(dict.fromkeys(keys)) for keys in zip(*grids[0], strict=True))
+def arrange(part: Part, cells: Sequence[Cell]) -> Layout:
+    grids: dict[str, dict[str, dict[Column, Cell]]] = defaultdict(lambda: defaultdict(dict))
+    for cell in cells:
+        slot = cell.slot
+        grids[slot.panel(part)][slot.labels[part.rows]][slot.column(part)] = cell
+    columns = list(dict.fromkeys(cell.slot.column(part) for cell in cells))
+    compared = []
+    if part.delta and any(cell.slot.arm.ours for cell in cells):
+        compared = columns[-1:] if part.mean else columns
 
+    panels = [_panel(part, title, rows, columns, compared) for title, rows in grids.items()]
+    if part.changes:
+        _add_changes(panels, [list(rows.values()) for rows in grids.values()], columns)
+    paths = [p for c in columns for p in ([c, (*c[:-1], "Δ")] if c in compared else [c])]
+    return Layout(part.title, part.corner, _header(paths), panels)
+
+
+def number(value: float, decimals: int, sign: str = "") -> str:
+    if math.isnan(value):
+        return DASH
+    return f"{value:{sign}z,.{decimals}f}".replace("-", "−")
+
+
+def _panel(
+    part: Part, title: str, rows: Mapping[str, Row], columns: list[Column], compared: list[Column]
+) -> Panel:
+    slots = {label: next(iter(row.values())).slot for label, row in rows.items()}
+    rivals = [row for label, row in rows.items() if not slots[label].reference]
+    ours = next((row for label, row in rows.items() if slots[label].arm.ours), {})
+    best = {
+        c: _best([row[c] for row in rivals if c in row]) if part.bold else None for c in columns
+    }
+    panel = Panel(title, [], [])
+    for label, row in rows.items():
+        entries = []
+        for column in columns:
+            entries.append(_entry(row.get(column), best[column], part.spread))
+            if column in compared:
+                entries.append(
+                    Entry(DASH) if row is ours else _difference(row[column], ours[column])
+                )
+        (panel.below if slots[label].reference else panel.lines).append(Line(label, entries))
+    return panel
+
+
+def _best(rivals: list[Cell]) -> float | None:
+    """Values that print alike tie. Nobody wins alone, or while a rival is missing."""
+    scores = [_score(cell) for cell in rivals]
+    return max(scores) if scores[1:] and not any(map(math.isnan, scores)) else None
+
+
+def _score(cell: Cell) -> float:
+    return cell.metric.better * round(cell.value, cell.metric.decimals)
+
+
+def _entry(cell: Cell | None, best: float | None, spread: bool) -> Entry:
+    if cell is None:
+        return Entry(DASH)
+    text = number(cell.value, cell.metric.decimals)
+    if spread and not math.isnan(cell.std):
+        text += f" ± {number(cell.std, cell.metric.decimals)}"
+    return Entry(text, not cell.slot.reference and _score(cell) == best, cell)
+
+
+def _difference(cell: Cell, base: Cell) -> Entry:
+    return Entry(number(cell.value - base.value, cell.metric.decimals, "+"))
+
+
+def _add_changes(panels: list[Panel], rows: list[list[Row]], columns: list[Column]) -> None:
+    def change(label: str, first: Row, last: Row) -> Line:
+        return Line(label, [_difference(last[column], first[column]) for column in columns])
+
+    for i, (panel, own) in enumerate(zip(panels, rows, strict=True)):
+        if own[1:]:
+            panel.below.append(change("Change", own[0], own[-1]))
+        if own[0][columns[0]].slot.labels["stage"] != "stage 1":
+            panel.below.append(change("Overall change", rows[i - 1][0], own[-1]))
+
+
+def _header(paths: list[Column]) -> list[list[Heading]]:
     header = []
-    for level, axis in enumerate(target.columns):
+    for level in range(len(paths[0])):
         headings, first = [], 2
-        for path, group in groupby(column[: level + 1] for column in columns):
+        for path, group in groupby(path[: level + 1] for path in paths):
             last = first + len(list(group)) - 1
-            headings.append(Heading(_label(axis, path[-1]), first, last))
+            headings.append(Heading(path[-1], first, last))
             first = last + 1
         header.append(headings)
-
-    panels = []
-    for place in places:
-        table = [[grid[place, column] for column in columns] for grid in grids]
-        rivals = [own for (row, _), own in zip(rows, table, strict=True) if not row.reference]
-        best = dict(enumerate(max(map(_printed, c)) for c in zip(*rivals, strict=True)))
-        named = [(a, v) for a, v in zip(outer, place, strict=True) if a != "metric" or places[1:]]
-        panel = Panel(", ".join(_label(*pair) for pair in named), [], [])
-        for (row, _), own in zip(rows, table, strict=True):
-            entries = _entries(own, best if rivals[1:] and not row.reference else {}, target.spread)
-            (panel.references if row.reference else panel.lines).append(Line(row.label, entries))
-        panels.append(panel)
-    return Layout(header, panels)
-
-
-def _entries(own: Sequence[Cell], best: Mapping[int, float], spread: bool) -> list[Entry]:
-    return [
-        Entry(
-            f"{cell.value:.2f}" + (f" ± {cell.std:.2f}" if spread and cell.std is not None else ""),
-            _printed(cell) == best.get(column),
-        )
-        for column, cell in enumerate(own)
-    ]
-
-
-def _printed(cell: Cell) -> float:
-    """Values that print alike tie for the bold."""
-    return round(cell.value, 2)
-
-
-def _at(cell: Cell, axes: Sequence[str]) -> tuple[Any, ...]:
-    return tuple(getattr(cell, axis) for axis in axes)
-
-
-def _label(axis: str, value: Any) -> str:
-    if axis == "dataset":
-        return source(value).label
-    if axis == "partition":
-        return "IID" if value == "iid" else f"Non-IID (β={concentration(value):g})"
-    return f"T={value}" if axis == "tasks" else METRICS[value]
+    return header

@@ -1,92 +1,88 @@
-"""An order for one table: its rows, the records behind each, and the configuration they follow."""
+"""An order for one output: the tables and figures in it, planned under one configuration."""
 
 import hashlib
 from functools import cached_property
-from itertools import product
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from fedduet.config import Config
 from fedduet.errors import UserError, unknown
-from fedduet.federation.jobs import Run
-from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES, TARGETS, Target
+from fedduet.files import atomic
+from fedduet.job import Job
+from fedduet.paper.experiments import TARGETS
+from fedduet.paper.measures import Results
+from fedduet.paper.slots import plan_part
 from fedduet.plan import Plan
-from fedduet.registry import declaration, method_names
 from fedduet.source_code import fingerprint
-from fedduet.values import Value
 
-TEMPLATES = Path(__file__).with_name("templates")
-
-
-class Row(Value):
-    method: str
-    variant: str
-    label: str
-    reference: bool
-    personal: bool
-    changed: dict[str, Any]
-    """The settings that the preset or the user has set."""
-    records: list[Path]
-    """Relative to the results folder."""
+HERE = Path(__file__).parent
+NAMES = (*TARGETS, "report", "paper")
 
 
-class Order(Value):
-    name: str
-    config: Config
-    rows: list[Row]
+class Section:
+    """One table or figure."""
+
+    def __init__(self, plan: Plan, name: str) -> None:
+        self.plan, self.name, self.target = plan, name, TARGETS[name]
+        self.parts = [(part, plan_part(plan, part)) for part in self.target.parts]
+
+    @cached_property
+    def jobs(self) -> dict[str, Job]:
+        seeds = (terms for _, slots in self.parts for slot in slots for terms in slot.seeds)
+        return {term.job.key: term.job for terms in seeds for term in terms}
+
+
+class Order:
+    """A table, a figure, the `report`, or the `paper` with all of them."""
+
+    def __init__(self, plan: Plan, name: str) -> None:
+        if name not in NAMES:
+            raise UserError(unknown("target", name, NAMES))
+        self.plan, self.name = plan, name
+        self.sections = [Section(plan, own) for own in ([name] if name in TARGETS else TARGETS)]
+        self.jobs = {key: job for section in self.sections for key, job in section.jobs.items()}
+        self.writer, self.files = _writer_and_files(name)
 
     @cached_property
     def key(self) -> str:
-        """Changes whenever the table might: with its runs, its caption's facts, or its code."""
-        templates = [path.read_text("utf-8") for path in sorted(TEMPLATES.glob("*.j2"))]
-        parts = [self.model_dump_json(), fingerprint("fedduet.paper.render"), *templates]
+        """Changes whenever the output might: with its jobs, its configuration, or its code."""
+        data = [*sorted(HERE.glob("templates/*.j2")), HERE / "reported.csv"]
+        parts = [self.name, self.plan.config.model_dump_json(), fingerprint(self.writer)]
+        parts += [*self.jobs, *(path.read_text("utf-8") for path in data)]
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
-    def outputs(self, results: Path) -> list[Path]:
-        """The preset's own files, and their copies at the top of `results`."""
-        folders = (results / self.config.preset, results)
-        return [folder / f"{self.name}.{kind}" for folder in folders for kind in ("csv", "tex")]
-
-    def is_published(self, results: Path) -> bool:
-        """Whether the files that lie in `results` answer this order."""
-        paths = self.outputs(results)
-        if not all(path.exists() for path in paths):
-            return False
-        return all(self.key.encode() in p.read_bytes() for p in paths if p.suffix == ".tex")
-
-
-def plan_table(plan: Plan, name: str) -> tuple[Order, list[Run]]:
-    if name not in TARGETS:
-        raise UserError(unknown("table", name, TARGETS))
-    config, target = plan.config, TARGETS[name]
-    grid = list(
-        product(
-            config.datasets or target.datasets,
-            config.partitions or target.partitions,
-            config.tasks or target.tasks,
-            config.seeds,
+    def is_published(self) -> bool:
+        """Whether the files in the results answer this order. The first carries its key."""
+        paths = outputs(self.plan, self.name)
+        marked = (path for path in paths if path.name == self.files[0])
+        return all(map(Path.exists, paths)) and all(
+            self.key.encode() in p.read_bytes() for p in marked
         )
-    )
-    rows, runs = [], []
-    for choice in config.methods or _default_rows(target):
-        method, _, variant = choice.partition(":")
-        about, own = declaration(method).about, [plan.run(choice, *cell) for cell in grid]
-        runs += own
-        rows.append(
-            Row(
-                method=method,
-                variant=variant,
-                label=f"{about.label} ({variant})" if variant else about.label,
-                reference=about.reference,
-                personal=about.personal,
-                changed=plan.changed_settings(choice),
-                records=[run.output(Path()) for run in own],
-            )
-        )
-    rows.sort(key=lambda row: row.reference)
-    return Order(name=name, config=config, rows=rows), runs
+
+    def publish(self) -> None:
+        """Write the files from finished jobs, without torch."""
+        contents = import_module(self.writer).write(self, Results(self.plan.results))
+        paths = outputs(self.plan, self.name)
+        for path, content in zip(paths, contents * 2, strict=True):
+            with atomic(path) as scratch:
+                scratch.write_bytes(content)
 
 
-def _default_rows(target: Target) -> list[str]:
-    added = [name for name in method_names() if name not in FULL_TUNING + PEFT + REFERENCES]
-    return [*target.methods, *added, *REFERENCES]
+def files(name: str) -> list[str]:
+    return _writer_and_files(name)[1]
+
+
+def outputs(plan: Plan, name: str) -> list[Path]:
+    """The preset's own files, and their copies at the top of the results."""
+    folders = (plan.results / plan.config.preset, plan.results)
+    return [folder / file for folder in folders for file in files(name)]
+
+
+def _writer_and_files(name: str) -> tuple[str, list[str]]:
+    """The module whose `write(order, results)` returns these files' contents."""
+    if name == "report":
+        return "fedduet.paper.report", ["report.html", "comparison.csv", "claims.csv"]
+    if name == "paper":
+        return "fedduet.paper.document", ["paper.pdf"]
+    if TARGETS[name].drawing:
+        return "fedduet.paper.figures.render", [f"{name}.{kind}" for kind in ("pdf", "png", "csv")]
+    return "fedduet.paper.tables", [f"{name}.tex", f"{name}.csv"]

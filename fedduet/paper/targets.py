@@ -1,9 +1,10 @@
-"""The paper's tables as data: which runs each needs, and how they are laid out."""
+"""The vocabulary in which experiments.py declares the paper's tables and figures."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-Axis = Literal["dataset", "partition", "tasks", "metric"]
+Axis = Literal["dataset", "partition", "tasks", "arm", "across", "group", "metric", "step"]
 
 FULL_TUNING = ("fedavg", "fedprox", "fed_ewc", "fed_lwf")
 PEFT = ("fedweit", "fedknow", "fedclip", "fed_cprompt", "powder", "pfedmoap", "moafcl", "fedduet")
@@ -11,41 +12,64 @@ REFERENCES = ("zeroshot", "local_only", "fed_ridge")
 
 
 @dataclass(frozen=True)
-class Target:
-    """The configuration's lists replace the lists here."""
+class Arm:
+    """One method under one group of settings."""
 
-    caption: str
-    methods: tuple[str, ...]
-    """The paper's rows. Methods that users add follow them, and then the reference rows."""
-    datasets: tuple[str, ...]
-    partitions: tuple[str, ...]
-    tasks: tuple[int, ...]
-    metrics: tuple[str, ...]
-    columns: tuple[Axis, ...]
-    """The header's levels from the top. The other axes divide the table into panels."""
+    label: str
+    variant: str = ""
+    """Its name in CSV files, as in reported.csv."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    ours: bool = False
+    """The paper's own choice, from which Δ is measured."""
+    across: str = ""
+    """A second label, for a sweep that fills a grid."""
+    row: str = "fedduet"
+    """METHOD or METHOD:VARIANT."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A table, a sub-table or a figure's data. The defaults are the paper's default setting."""
+
+    id: str
+    metrics: tuple[str, ...] = ("avg_acc",)
+    methods: tuple[str, ...] = ()
+    """The methods compared. Added methods and the references follow; `methods` replaces all."""
+    arms: tuple[Arm, ...] = ()
+    """Fed-Duet's own variations, which no configuration replaces."""
+    datasets: tuple[str, ...] = ("cifar100",)
+    partitions: tuple[str, ...] = ("iid",)
+    tasks: tuple[int, ...] = (5,)
+    each: Literal["", "task", "part", "round", "zeta", "attack", "dataset"] = ""
+    """Measure once for each of these. The last two read an inversion and the data, and no run."""
+    mean: str = ""
+    """The name of a further metric: the mean of a row."""
+    pruned: bool = False
+    clients: int | None = None
+    one_seed: bool = False
+    ids: Mapping[str, str] = field(default_factory=dict)
+    """Datasets that the paper prints under another id."""
+
+    title: str = ""
+    corner: str = "Method"
+    rows: Axis = "arm"
+    columns: tuple[Axis, ...] = ("metric",)
+    """The header's levels from the top. What else varies divides the table into panels."""
+    bold: bool = True
+    delta: bool = False
     spread: bool = False
-    """Print the standard deviation over seeds beside each mean."""
+    changes: bool = False
+    """Close each panel with its last row minus its first."""
 
 
-TARGETS = {
-    "table1": Target(
-        caption="Class-incremental accuracy (%). Avg is the mean over the T steps of the accuracy "
-        "on all classes seen; Last is that accuracy after the final task.",
-        methods=FULL_TUNING + PEFT,
-        datasets=("cifar100", "tinyimagenet"),
-        partitions=("iid", "beta0.5", "beta0.1"),
-        tasks=(5, 10),
-        metrics=("avg_acc", "last_acc"),
-        columns=("partition", "tasks", "metric"),
-    ),
-    "table16": Target(
-        caption="Avg accuracy (%) and its sample standard deviation over seeds.",
-        methods=PEFT,
-        datasets=("cifar100", "tinyimagenet"),
-        partitions=("iid", "beta0.1"),
-        tasks=(5,),
-        metrics=("avg_acc",),
-        columns=("dataset", "partition", "tasks"),
-        spread=True,
-    ),
-}
+@dataclass(frozen=True)
+class Target:
+    caption: str
+    parts: tuple[Part, ...]
+    drawing: str = ""
+    """For a figure, the module in `figures` that draws it."""
+
+
+def title(name: str) -> str:
+    """table5_pictures -> Table 5 pictures."""
+    return name.replace("table", "Table ").replace("figure", "Figure ").replace("_", " ")

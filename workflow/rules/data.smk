@@ -24,6 +24,7 @@ rule prepare:
         "results/store/images/{dataset}/{key}/manifest.json",
     log:
         "results/logs/prepare/{dataset}-{key}.log",
+    threads: THREADS
     params:
         job=job_json,
     shell:
@@ -74,6 +75,20 @@ rule pretrain:
         BUILD
 
 
+rule prune:
+    """The backbone without four blocks of each tower."""
+    input:
+        job_inputs,
+    output:
+        "results/store/pruned/{key}/open_clip_config.json",
+    log:
+        "results/logs/prune/{key}.log",
+    params:
+        job=job_json,
+    shell:
+        BUILD
+
+
 rule anchors:
     """K-means centroids for Fed-Duet's prompt pool."""
     input:
@@ -93,7 +108,7 @@ rule features:
     input:
         job_inputs,
     output:
-        "results/store/features/{key}/features.npz",
+        "results/store/features/{key}/manifest.json",
     log:
         "results/logs/features/{key}.log",
     threads: THREADS

@@ -1,23 +1,36 @@
-"""From run records to tables."""
+"""From run records to tables, figures, the report and the PDF: one rule for each."""
 
 
-def table_records(wildcards):
-    rows = ORDERS[wildcards.table].rows
-    return [str(RESULTS / path) for row in rows for path in row.records]
+def order_inputs(name):
+    @cache
+    def paths():
+        order = ordered(name)
+        if workflow.is_main_process:
+            place_order(order)
+        return [order_file(order), *(job.output(RESULTS) for job in order.jobs.values())]
+
+    return lambda wildcards: list(map(str, paths()))
 
 
-rule table:
-    """A table in its preset's folder, and a copy at the top of results/."""
-    input:
-        order=lambda wildcards: str(order_file(ORDERS[wildcards.table], RESULTS)),
-        records=table_records,
-    output:
-        multiext(f"results/{PLAN.config.preset}/{{table}}", ".tex", ".csv"),
-        multiext("results/{table}", ".tex", ".csv"),
-    log:
-        "results/logs/table/{table}.log",
-    localrule: True
-    wildcard_constraints:
-        table="|".join(ORDERS),
-    shell:
-        "{FEDDUET} render {input.order:q} 2>&1 | tee {log:q}"
+def everything(wildcards):
+    names = list(NAMES)
+    if not shutil.which("pdflatex"):
+        print("fedduet: there is no pdflatex, so paper.pdf is left out.", file=sys.stderr)
+        names.remove("paper")
+    return [str(RESULTS / files(name)[0]) for name in names]
+
+
+for name in NAMES:
+
+    rule:
+        name:
+            name
+        input:
+            order_inputs(name),
+        output:
+            [str(path) for path in outputs(PLAN, name)],
+        log:
+            f"results/logs/{name}.log",
+        localrule: True
+        shell:
+            "{FEDDUET} render {input[0]:q} 2>&1 | tee {log:q}"

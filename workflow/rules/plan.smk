@@ -1,8 +1,10 @@
-"""Validates the configuration and plans every job, so that a rule can find its job by key."""
+"""Validates the configuration and plans the jobs, so that a rule can find its job by key."""
 
 import os
 import shlex
+import shutil
 import sys
+from functools import cache
 
 from snakemake.exceptions import WorkflowError
 
@@ -10,22 +12,18 @@ sys.path.insert(0, workflow.basedir)
 
 from fedduet.errors import UserError
 from fedduet.handover import as_json, order_file, place_order
-from fedduet.paper.order import plan_table
-from fedduet.paper.targets import TARGETS
+from fedduet.paper.order import NAMES, Order, files, outputs
 from fedduet.plan import Plan
 
 RESULTS = Path("results")
 
 try:
     PLAN = Plan(config, RESULTS)
-    ORDERS = {name: plan_table(PLAN, name)[0] for name in TARGETS}
 except UserError as error:
     sys.exit(f"fedduet: {error}")
 
 if workflow.is_main_process:
     print(PLAN.banner(), file=sys.stderr)
-    for order in ORDERS.values():
-        place_order(order, RESULTS)
 
 THREADS = PLAN.config.threads
 GPUS = int(PLAN.config.device != "cpu")
@@ -43,10 +41,28 @@ wildcard_constraints:
     key="[0-9a-f]{16}",
 
 
+@cache
+def ordered(name):
+    """Planned on demand, so that one table does not depend on the data or settings of another."""
+    try:
+        return Order(PLAN, name)
+    except UserError as error:
+        raise WorkflowError(f"cannot plan {name}: {error}") from None
+
+
 def planned(wildcards):
+    """A cluster job starts from its key alone, and plans until it finds that."""
+    failures = []
+    for name in NAMES:
+        if wildcards.key not in PLAN.jobs:
+            try:
+                ordered(name)
+            except WorkflowError as error:
+                failures.append(error)
     if wildcards.key not in PLAN.jobs:
         raise WorkflowError(
-            f"no job has the key {wildcards.key}: the code or the configuration has changed."
+            f"no job has the key {wildcards.key}: the code or the configuration has changed.",
+            *failures,
         )
     return PLAN.jobs[wildcards.key]
 

@@ -16,3 +16,20 @@ rule train:
         job=job_json,
     shell:
         BUILD
+
+
+rule invert:
+    """An attempt to recover images from a client's summary."""
+    input:
+        job_inputs,
+    output:
+        "results/inversions/{key}/pictures.npz",
+    log:
+        "results/logs/invert/{key}.log",
+    threads: THREADS
+    resources:
+        gpu=GPUS,
+    params:
+        job=job_json,
+    shell:
+        BUILD

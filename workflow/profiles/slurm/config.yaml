@@ -16,6 +16,10 @@ default-resources:
   mem_mb: 8000 * attempt
   runtime: 60 * attempt
 set-resources:
+  prepare:
+    runtime: 240 * attempt
+  features:
+    runtime: 240 * attempt
   train:
     mem_mb: 32000 * attempt
     runtime: 360 * attempt

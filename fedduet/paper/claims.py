@@ -1,0 +1,136 @@
+"""The paper's claims, each as inequalities between cells."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fedduet.paper.cells import Cell
+from fedduet.paper.verdicts import Check
+
+
+class Claim(NamedTuple):
+    text: str
+    target: str
+    checks: Callable[[Sequence[Cell]], Iterator[Check]]
+
+
+def _gap(a: Cell | None, b: Cell | None) -> np.ndarray:
+    """By how much `a` is better than `b` at each seed."""
+    if a is None or b is None or a.missing or b.missing:
+        return np.empty(0)
+    return a.metric.better * np.subtract(a.values, b.values)
+
+
+def _columns(cells: Sequence[Cell], metrics: Sequence[str]) -> dict[str, list[Cell]]:
+    """The cells of these metrics, grouped by all but their arm. References are no rivals."""
+    columns = defaultdict(list)
+    for cell in cells:
+        if cell.slot.key.metric in metrics and not cell.slot.reference:
+            axes = ("dataset", "partition", "tasks", "group", "step", "metric")
+            place = ", ".join(dict.fromkeys(filter(None, map(cell.slot.labels.get, axes))))
+            columns[place].append(cell)
+    return columns
+
+
+def leads(*metrics: str) -> Callable[[Sequence[Cell]], Iterator[Check]]:
+    """The paper's own arm beats all others in every column. Named variants are no rivals."""
+
+    def checks(cells: Sequence[Cell]) -> Iterator[Check]:
+        for place, column in _columns(cells, metrics).items():
+            ours = next((cell for cell in column if cell.slot.arm.ours), None)
+            for rival in column:
+                if rival is not ours and not rival.slot.arm.row.startswith("fedduet:"):
+                    yield Check(
+                        f"{place}: against {rival.slot.arm.label}", _gap(ours, rival).tolist()
+                    )
+
+    return checks
+
+
+def beats(*pairs: tuple[str, str], slack: float = 0) -> Callable[[Sequence[Cell]], Iterator[Check]]:
+    """In each pair of variants, the first has the higher accuracy, or at most `slack` less."""
+
+    def checks(cells: Sequence[Cell]) -> Iterator[Check]:
+        for place, column in _columns(cells, ("avg_acc", "last_acc")).items():
+            arms = {cell.slot.arm.variant: cell for cell in column}
+            for a, b in pairs:
+                text = f"{place}: {a} against {b}" + f", less {slack:g}" * bool(slack)
+                yield Check(text, (_gap(arms.get(a), arms.get(b)) + slack).tolist())
+
+    return checks
+
+
+def loses_to_skew(
+    method: str, least: float | None, most: float, cells: Sequence[Cell]
+) -> Iterator[Check]:
+    """Avg from IID to β=0.1 in the table's first setting, where the paper's figures come from."""
+    first = cells[0].slot
+    wanted = (first.key.dataset, first.key.tasks, method, "", "avg_acc")
+    own = {
+        c.slot.key.partition: c for c in cells if (c.slot.key.dataset, *c.slot.key[3:]) == wanted
+    }
+    loss, place = (
+        _gap(own.get("iid"), own.get("beta0.1")),
+        f"{first.labels['dataset']}, {first.labels['tasks']}",
+    )
+    yield Check(f"{place}: the loss is under {most:g}", (most - loss).tolist())
+    if least is not None:
+        yield Check(f"{place}: the loss is over {least:g}", (loss - least).tolist())
+
+
+def _ablation(*pairs: tuple[str, str]) -> Callable[[Sequence[Cell]], Iterator[Check]]:
+    return beats(*((f"ablation={a}", f"ablation={b}") for a, b in pairs))
+
+
+ACCURACY, RECALL = ("avg_acc", "last_acc"), ("i2t_r1", "t2i_r1", "recall_mean")
+CLAIMS = (
+    Claim("Fed-Duet leads every column of Table 1.", "table1", leads(*ACCURACY)),
+    Claim(
+        "Fed-Duet loses about 2 points from IID to β=0.1 (taken as under 3).",
+        "table1",
+        partial(loses_to_skew, "fedduet", None, 3),
+    ),
+    Claim(
+        "pFedMoAP loses about 24 points from IID to β=0.1 (taken as 12 to 36).",
+        "table1",
+        partial(loses_to_skew, "pfedmoap", 12, 36),
+    ),
+    Claim("Fed-Duet leads when domains shift.", "table2", leads(*ACCURACY)),
+    Claim("Fed-Duet has the best R@1 and mean recall in Table 3.", "table3", leads(*RECALL)),
+    Claim("Fed-Duet has the best alignment in Table 4.", "table4", leads("alignment")),
+    Claim(
+        "Noise on the summaries costs under 0.3 points.",
+        "table5",
+        beats(*((f"sigma={s}", "sigma=0") for s in ("0.1", "1", "10")), slack=0.3),
+    ),
+    Claim("The parametric pathway helps.", "table6", _ablation(("base", "base_no_pe"))),
+    Claim("The semantic pathway helps.", "table6", _ablation(("base", "base_no_se"))),
+    Claim(
+        "The cross-modal loss helps.",
+        "table6",
+        _ablation(("base_cross_modal", "base"), ("full", "base_stability")),
+    ),
+    Claim(
+        "The stability loss helps.",
+        "table6",
+        _ablation(("base_stability", "base"), ("full", "base_cross_modal")),
+    ),
+    Claim("Fed-Duet leads every task-incremental column.", "table8", leads("acc")),
+    Claim("Fed-Duet leads on the layer-dropped backbone.", "table9", leads(*ACCURACY)),
+    Claim("Training the parametric experts first is best.", "table12", leads("avg_acc")),
+    Claim("A K-means pool is best.", "table14", leads("avg_acc")),
+    Claim("The gate beats random dispatch.", "table15", leads("avg_acc")),
+    Claim("Fed-Duet has the best R@1 and mean recall in Table 17.", "table17", leads(*RECALL)),
+    Claim("Fed-Duet has the best alignment in Table 18.", "table18", leads("alignment")),
+    Claim(
+        "Fed-Duet has the best stability and plasticity.",
+        "figure3",
+        leads("stability", "plasticity"),
+    ),
+    Claim("Fed-Duet has the least traffic.", "figure3", leads("traffic_mb")),
+    Claim("Fed-Duet needs the least memory.", "figure3", leads("memory_mib")),
+    Claim("Fed-Duet leads after every task with 20 clients.", "figure4", leads("step_acc")),
+)

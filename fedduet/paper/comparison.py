@@ -1,0 +1,109 @@
+"""Our cells beside the printed ones, and the verdict on each claim."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from fedduet.paper.caption import comparable
+from fedduet.paper.cells import Cell, as_csv, fill
+from fedduet.paper.claims import CLAIMS, Claim
+from fedduet.paper.measures import Results
+from fedduet.paper.order import Section
+from fedduet.paper.printed import printed
+from fedduet.paper.slots import Key
+from fedduet.paper.verdicts import Check, Verdict, overall
+
+
+class Filled:
+    """A section with its numbers."""
+
+    def __init__(self, section: Section, results: Results) -> None:
+        self.section, self.comparable = section, comparable(section)
+        self.parts = [(part, fill(slots, results)) for part, slots in section.parts]
+        self.cells = [cell for _, cells in self.parts for cell in cells]
+
+    @cached_property
+    def whole(self) -> bool:
+        """Whether it has the paper's methods, datasets, partitions and tasks, and no other grid."""
+        plan = self.section.plan
+        return all(
+            set(part.methods) <= set(plan.config.methods or part.methods)
+            and (part.each == "dataset" or set(plan.datasets(part.datasets)) == set(part.datasets))
+            and set(plan.choices("partitions", part.partitions)) == set(part.partitions)
+            and set(plan.choices("tasks", part.tasks)) == set(part.tasks)
+            for part, _ in self.parts
+        )
+
+    def is_comparable(self, cell: Cell) -> bool:
+        """A row's mean over a narrowed grid is not the paper's mean."""
+        is_mean = cell.slot.key.metric.endswith("_mean")
+        return self.comparable and cell.slot.printed_as is not None and (self.whole or not is_mean)
+
+
+class Finding(NamedTuple):
+    claim: Claim
+    verdict: Verdict
+    comparable: bool
+    checks: list[Check]
+    """The weakest first."""
+
+
+def findings(sections: Iterable[Filled]) -> list[Finding]:
+    by_name, found = {own.section.name: own for own in sections}, []
+    for claim in CLAIMS:
+        own = by_name[claim.target]
+        checks = sorted(
+            claim.checks(own.cells), key=lambda c: math.inf if math.isnan(c.margin) else c.margin
+        )
+        found.append(Finding(claim, overall(checks), own.comparable and own.whole, checks))
+    return found
+
+
+def comparison_csv(sections: Iterable[Filled]) -> bytes:
+    def rows() -> Iterator[list[object]]:
+        for own in sections:
+            for cell in () if own.section.target.drawing else own.cells:
+                theirs = printed(cell.slot.printed_as)
+                beside = (
+                    [theirs.text, theirs.std, cell.value - float(theirs.text)]
+                    if theirs
+                    else [""] * 3
+                )
+                ours = [cell.value, cell.std, len(cell.values)]
+                yield [*cell.slot.key, *ours, *beside, _flag(own.is_comparable(cell))]
+
+    added = ["value", "std", "seeds", "printed", "printed_std", "difference", "comparability"]
+    return as_csv([*Key._fields, *added], rows())
+
+
+def claims_csv(found: Iterable[Finding]) -> bytes:
+    header = [
+        "claim",
+        "target",
+        "verdict",
+        "comparability",
+        "check",
+        "check_verdict",
+        "margin",
+        "noise",
+    ]
+    rows = (
+        [
+            f.claim.text,
+            f.claim.target,
+            f.verdict,
+            _flag(f.comparable),
+            c.text,
+            c.verdict,
+            c.margin,
+            c.noise,
+        ]
+        for f in found
+        for c in f.checks or [Check("")]
+    )
+    return as_csv(header, rows)
+
+
+def _flag(is_comparable: bool) -> str:
+    return "comparable" if is_comparable else "not comparable"

@@ -1,0 +1,1 @@
+"""One module for each kind of drawing, each with `draw(cells, results)`."""

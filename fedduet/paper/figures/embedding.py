@@ -1,0 +1,34 @@
+"""t-SNE of the final test features: Figure 6."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedduet.paper.cells import Cell, as_csv
+from fedduet.paper.figures.style import LOOKS, WIDTH, Drawing, legend
+from fedduet.paper.measures import Results
+
+
+def draw(cells: Sequence[Cell], results: Results) -> Drawing:
+    from sklearn.manifold import TSNE  # slow to import
+
+    figure, rows = Figure((WIDTH, 4.2)), []
+    looks = list(LOOKS.values())[:12]
+    for axes, cell in zip(figure.subplots(1, len(cells), squeeze=False)[0], cells, strict=True):
+        run, labels = results.read(cell.slot.job), cell.slot.labels
+        features, tasks = run.array("final/features").astype(np.float32), run.array("final/tasks")
+        perplexity = min(30, (len(features) - 1) / 3)
+        points = TSNE(perplexity=perplexity, random_state=0).fit_transform(features)
+        for task in np.unique(tasks):
+            colour, marker = looks[task % len(looks)]
+            style = {"c": colour, "marker": marker, "linewidths": 0, "label": f"Task {task}"}
+            axes.scatter(*points[tasks == task].T, s=10, **style)
+        title = f"{labels['dataset']}, {labels['partition']}, {labels['tasks']}"
+        axes.set(title=title, xticks=[], yticks=[], box_aspect=1)
+        axes.spines[:].set(visible=True, color="#BBBBBB")
+        rows += [
+            [*cell.slot.key[1:4], t, *xy] for t, xy in zip(tasks, points.tolist(), strict=True)
+        ]
+    legend(figure)
+    return Drawing(figure, as_csv(["dataset", "partition", "tasks", "task", "x", "y"], rows))

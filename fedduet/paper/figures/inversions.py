@@ -1,0 +1,30 @@
+"""The pictures that the inversion of a summary found."""
+
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+from fedduet.evaluation.metrics import likeness
+from fedduet.paper.cells import Cell, cells_csv
+from fedduet.paper.figures.style import WIDTH, Drawing, grouped
+from fedduet.paper.measures import Results
+
+
+def draw(cells: Sequence[Cell], results: Results) -> Drawing:
+    psnr = (cell for cell in cells if cell.slot.key.metric == "psnr")
+    attacks = list(grouped(psnr, "dataset", "across", "group").values())
+    figure = Figure((WIDTH, 0.3 + 1.2 * len(attacks)))
+    grid = figure.subplots(len(attacks), len(attacks[0]) + 1, squeeze=False)
+    for (*line, last), steps in zip(grid, attacks, strict=True):
+        for axes, cell in zip(line, steps, strict=True):
+            picture, originals = results.read(cell.slot.job).attack(cell.slot.seeds[0][0].at)
+            axes.imshow(picture, interpolation="none")
+            axes.set_title(f"Step {cell.slot.labels['step']}: {cell.value:.1f} dB")
+        best = max(originals, key=lambda each: likeness(picture, each[None], "psnr"))
+        last.imshow(best, interpolation="none")
+        last.set_title("Best match")
+        label = "\n".join(steps[0].slot.labels[axis] for axis in ("dataset", "across", "group"))
+        line[0].set_ylabel(label, rotation=0, ha="right", va="center")
+    for axes in grid.flat:
+        axes.set(xticks=[], yticks=[], frame_on=False)
+    return Drawing(figure, cells_csv(cells))

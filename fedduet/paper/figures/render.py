@@ -1,0 +1,45 @@
+"""Drawing a figure, and saving it."""
+
+import io
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from fedduet.paper.caption import backbone_name, comparable
+from fedduet.paper.cells import fill
+from fedduet.paper.figures import curves, embedding, experts, inversions, tradeoff
+from fedduet.paper.figures.style import RC, Drawing
+from fedduet.paper.measures import Results
+from fedduet.paper.order import Order, Section
+
+DRAWINGS = {
+    "curves": curves.draw,
+    "embedding": embedding.draw,
+    "experts": experts.draw,
+    "inversions": inversions.draw,
+    "tradeoff": tradeoff.draw,
+}
+
+
+def write(order: Order, results: Results) -> list[bytes]:
+    figure, data = draw(order.sections[0], results)
+    return [saved(figure, "pdf", order.key), saved(figure, "png", order.key), data]
+
+
+def draw(section: Section, results: Results) -> Drawing:
+    """Cells whose runs are missing from partial `results` are left out."""
+    cells = fill((slot for _, slots in section.parts for slot in slots), results)
+    with matplotlib.rc_context(RC):
+        drawing = DRAWINGS[section.target.drawing]([c for c in cells if not c.missing], results)
+        if not comparable(section):  # a figure travels without its caption
+            config = section.plan.config
+            note = f"Not comparable with the paper: preset {config.preset}, {backbone_name(config)}"
+            drawing.figure.suptitle(note, fontsize=7, color="#555555")
+    return drawing
+
+
+def saved(figure: Figure, kind: str, key: str = "") -> bytes:
+    metadata = {"Keywords": f"fedduet {key}"} | ({"CreationDate": None} if kind == "pdf" else {})
+    with matplotlib.rc_context(RC):
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=160, metadata=metadata)
+    return content.getvalue()

@@ -1,0 +1,121 @@
+"""The metrics by name, and the stored results that they read."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedduet.data import store
+from fedduet.evaluation import jobs as inversion
+from fedduet.evaluation.metrics import Accuracy, likeness, recall, similarities
+from fedduet.federation.record import ARRAYS, FORMAT, Record
+from fedduet.job import Job
+
+
+class Stored:
+    """One job's output, read when it is first asked for."""
+
+    def __init__(self, job: Any, path: Path) -> None:
+        self.job, self.path = job, path
+
+    @cached_property
+    def record(self) -> Record:
+        return Record.read(self.path)
+
+    @cached_property
+    def accuracy(self) -> Accuracy:
+        return Accuracy(self.record.counts, pooled=self.record.data["stream"] == "class")
+
+    def array(self, name: str) -> np.ndarray:
+        return FORMAT.read_arrays(self.path.with_name(ARRAYS), name)[name]
+
+    def retrieval(self, name: str, at: Any) -> np.ndarray:
+        """`at` is a task's number, `round/N`, or None for the last task."""
+        task = len(self.accuracy.steps) - 1 if at is None else at
+        return self.array(f"{at}/{name}" if isinstance(at, str) else f"task/{task}/{name}")
+
+    def similarities(self, at: Any) -> tuple[float, float]:
+        names = ("image_to_text", "image_sum", "text_sum", "matched_sum")
+        return similarities({name: self.retrieval(name, at) for name in names})
+
+    def attack(self, at: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """The picture of an (attack, step), and the images behind its summary."""
+        arrays = inversion.FORMAT.read_arrays(self.path)
+        return arrays["pictures"][at], arrays["originals"][: self.job.attacks[at[0]][0]]
+
+    def sizes(self, part: int | None) -> dict[str, Any]:
+        manifest = store.FORMAT.read_json(self.path)
+        return manifest if part is None else manifest["parts"][part]
+
+
+class Results:
+    """A results folder. Unless it is read as `partial`, a missing output is an error."""
+
+    def __init__(self, folder: Path, partial: bool = False) -> None:
+        self.folder, self.partial = folder, partial
+        self._stored: dict[str, Stored] = {}
+        self._finished: dict[str, bool] = {}  # asked once, since runs may finish meanwhile
+
+    def read(self, job: Job) -> Stored:
+        if job.key not in self._stored:
+            self._stored[job.key] = Stored(job, job.output(self.folder))
+        return self._stored[job.key]
+
+    def get(self, job: Job) -> Stored | None:
+        if self.partial and job.key not in self._finished:
+            self._finished[job.key] = job.output(self.folder).exists()
+        return self.read(job) if self._finished.get(job.key, True) else None
+
+
+class Metric(NamedTuple):
+    label: str
+    read: Callable[[Stored, Any], float]
+    better: int = 1
+    """1 if more is better, −1 if less is."""
+    decimals: int = 2
+    group: str = ""
+
+
+def _recall(ranks: str, k: int, group: str) -> Metric:
+    return Metric(f"R@{k}", lambda run, at: recall(run.retrieval(ranks, at), k), group=group)
+
+
+def _size(label: str, *names: str) -> Metric:
+    return Metric(label, lambda data, at: sum(data.sizes(at)[name] for name in names), decimals=0)
+
+
+def _traffic(run: Stored, _: None) -> float:
+    return sum(entry["bytes_up"] + entry["bytes_down"] for entry in run.record.exchanges) / 1e6
+
+
+METRICS = {
+    "avg_acc": Metric("Avg", lambda run, _: fmean(run.accuracy.steps)),
+    "last_acc": Metric("Last", lambda run, _: run.accuracy.steps[-1]),
+    "step_acc": Metric("Accuracy", lambda run, task: run.accuracy.steps[task]),
+    "acc": Metric("Accuracy", lambda run, task: run.accuracy.steps[task]),  # Table 8's name for it
+    "final_acc": Metric("Accuracy", lambda run, task: run.accuracy.matrix[-1][task]),
+    "forgetting": Metric("Forgetting", lambda run, _: run.accuracy.forgetting, better=-1),
+    "stability": Metric("Stability", lambda run, _: run.accuracy.stability),
+    "plasticity": Metric("Plasticity", lambda run, _: run.accuracy.plasticity),
+    "utility": Metric("Utility", lambda run, zeta: run.accuracy.utility(zeta)),
+    "traffic_mb": Metric("Traffic (MB)", _traffic, better=-1),
+    "memory_mib": Metric(
+        "Memory (MiB)", lambda run, _: run.record.memory["peak_bytes"] / 2**20, better=-1
+    ),
+    **{f"i2t_r{k}": _recall("image_to_text", k, "Image to text") for k in (1, 5, 10)},
+    **{f"t2i_r{k}": _recall("text_to_image", k, "Text to image") for k in (1, 5, 10)},
+    "alignment": Metric(
+        "Alignment", lambda run, at: float(np.subtract(*run.similarities(at))), decimals=4
+    ),
+    "positive_sim": Metric("Matched", lambda run, at: run.similarities(at)[0], decimals=4),
+    "negative_sim": Metric("Others", lambda run, at: run.similarities(at)[1], decimals=4),
+    "psnr": Metric("PSNR", lambda own, at: likeness(*own.attack(at), "psnr")),
+    "ssim": Metric("SSIM", lambda own, at: likeness(*own.attack(at), "ssim"), decimals=3),
+    "n_classes": _size("Classes", "n_classes"),
+    "n_train": _size("Train", "n_train"),
+    "n_test": _size("Test", "n_test"),
+    "n_total": _size("Total", "n_train", "n_test"),
+}

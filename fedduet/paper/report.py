@@ -1,0 +1,90 @@
+"""report.html: one self-contained page with every table, figure, verdict and run."""
+
+import base64
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from fedduet.data.source import source
+from fedduet.federation.jobs import Run
+from fedduet.paper.caption import backbone_name, caption
+from fedduet.paper.comparison import Filled, claims_csv, comparison_csv, findings
+from fedduet.paper.figures.partitions import draw_partition
+from fedduet.paper.figures.render import draw, saved
+from fedduet.paper.layout import arrange, number
+from fedduet.paper.measures import Results, Stored
+from fedduet.paper.order import Order
+from fedduet.paper.printed import printed
+from fedduet.paper.targets import title
+
+
+def write(order: Order, results: Results) -> list[bytes]:
+    """The page, comparison.csv and claims.csv. With partial `results`, gaps are marked."""
+    sections = [Filled(section, results) for section in order.sections]
+    found = findings(sections)
+    stored = [own for job in order.jobs.values() if (own := results.get(job))]
+    runs = [own for own in stored if isinstance(own.job, Run)]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html.j2").render(
+        key=order.key,
+        config=order.plan.config,
+        backbone=backbone_name(order.plan.config),
+        partial=results.partial,
+        planned=sum(isinstance(job, Run) for job in order.jobs.values()),
+        findings=found,
+        tally=Counter(finding.verdict for finding in found),
+        sections=[_section(own, results) for own in sections],
+        partitions=_partitions(runs),
+        runs=sorted(runs, key=lambda run: run.job.name),
+        finished={run.job.key for run in runs},
+        printed=printed,
+        number=number,
+        title=title,
+    )
+    return [page.encode(), comparison_csv(sections), claims_csv(found)]
+
+
+def _section(own: Filled, results: Results) -> dict[str, Any]:
+    section = own.section
+    missing = sum(results.get(job) is None for job in section.jobs.values())
+    drawn = bool(section.target.drawing) and not all(cell.missing for cell in own.cells)
+    keys = [(cell.slot.key, cell.slot.printed_as) for cell in own.cells]
+    stand_ins = {
+        theirs.dataset for ours, theirs in keys if theirs and theirs.dataset != ours.dataset
+    }
+    return {
+        "name": section.name,
+        "caption": caption(section, results),
+        "comparable": own.comparable,
+        "missing": missing,
+        "jobs": len(section.jobs),
+        "stand_ins": [source(name).label for name in sorted(stand_ins)]
+        * (not section.target.drawing),
+        "layouts": [] if section.target.drawing else [arrange(*pair) for pair in own.parts],
+        "picture": _embedded(draw(section, results).figure) if drawn else None,
+    }
+
+
+def _partitions(runs: list[Stored]) -> dict[str, str]:
+    """One picture for each kind of split, with a strip for each seed."""
+    splits: dict[str, dict[int, Stored]] = defaultdict(dict)
+    for run in runs:
+        split = run.job.partition
+        name = (
+            f"{run.record.data['label']}, {split.scheme}, T={split.tasks}, {split.clients} clients"
+        )
+        splits[name][split.seed] = run
+    return {name: _embedded(draw_partition(own)) for name, own in sorted(splits.items())}
+
+
+def _embedded(figure: Figure) -> str:
+    return "data:image/png;base64," + base64.b64encode(saved(figure, "png")).decode()

@@ -1,0 +1,219 @@
+"""Planning a part: a slot for each of its numbers, with the jobs that will fill it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from fedduet.data.jobs import concentration
+from fedduet.data.source import source
+from fedduet.job import Job
+from fedduet.paper.measures import METRICS
+from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES, Arm, Part
+from fedduet.plan import Plan
+from fedduet.registry import declaration, method_names, row_label
+
+PANEL_AXES = ("dataset", "partition", "tasks", "stage")
+
+
+class Key(NamedTuple):
+    """The columns of reported.csv that say which number this is."""
+
+    table: str
+    dataset: str
+    partition: str
+    tasks: str
+    method: str
+    variant: str
+    metric: str
+
+
+class Term(NamedTuple):
+    job: Job
+    metric: str
+    at: Any
+
+
+@dataclass(frozen=True)
+class Slot:
+    key: Key
+    labels: Mapping[str, str]
+    """Its place on each axis."""
+    seeds: Sequence[Sequence[Term]]
+    """For each seed, the measurements whose mean is that seed's value."""
+    arm: Arm
+    printed_as: Key | None
+    """The paper's number that it corresponds to. The demo's data stands in for the paper's."""
+    reference: bool = False
+
+    @property
+    def job(self) -> Job:
+        """The first of its jobs."""
+        return self.seeds[0][0].job
+
+    def panel(self, part: Part) -> str:
+        axes = (axis for axis in PANEL_AXES if axis not in (part.rows, *part.columns))
+        return ", ".join(self.labels[axis] for axis in axes if self.labels.get(axis))
+
+    def column(self, part: Part) -> tuple[str, ...]:
+        return tuple(self.labels.get(axis, "") for axis in part.columns)
+
+
+def plan_part(plan: Plan, part: Part) -> list[Slot]:
+    planner = {"attack": _attack_slots, "dataset": _size_slots}.get(part.each, _run_slots)
+    slots = list(planner(plan, part))
+    return slots + _row_means(part, slots) if part.mean else slots
+
+
+def grid(plan: Plan, part: Part) -> list[tuple[str, str, int]]:
+    """The part's datasets, partitions and numbers of tasks under this configuration."""
+    return [
+        (dataset, partition, tasks)
+        for dataset, partition in product(
+            plan.datasets(part.datasets), plan.choices("partitions", part.partitions)
+        )
+        for tasks in (
+            [len(source(dataset).parts)]
+            if source(dataset).parts
+            else plan.choices("tasks", part.tasks)
+        )
+    ]
+
+
+def _arms(plan: Plan, part: Part) -> list[Arm]:
+    added = [name for name in method_names() if name not in FULL_TUNING + PEFT + REFERENCES]
+    arms = []
+    for row in (
+        (plan.config.methods or [*part.methods, *added, *REFERENCES]) if part.methods else ()
+    ):
+        if not (part.arms and row == "fedduet"):  # it is among the part's own arms
+            arms.append(Arm(row_label(row), row.partition(":")[2], ours=row == "fedduet", row=row))
+    return sorted([*arms, *part.arms], key=_is_reference)
+
+
+def _is_reference(arm: Arm) -> bool:
+    return declaration(arm.row.partition(":")[0]).about.reference
+
+
+def _run_slots(plan: Plan, part: Part) -> Iterator[Slot]:
+    for arm, (dataset, partition, tasks) in product(_arms(plan, part), grid(plan, part)):
+        how: dict[str, Any] = {
+            "swept": arm.settings,
+            "clients": part.clients,
+            "pruned": part.pruned,
+        }
+        runs = [plan.run(arm.row, dataset, partition, tasks, s, **how) for s in _seeds(plan, part)]
+        beta, papers = concentration(partition), _papers_dataset(part, dataset)
+        place = {
+            "dataset": source(dataset).label,
+            "partition": "IID" if beta is None else f"Non-IID (β={beta:g})",
+            "tasks": f"T={tasks}",
+            "arm": arm.label,
+            "across": arm.across,
+        }
+        papers_tasks = tasks in part.tasks or bool(source(dataset).parts)
+        in_paper = papers and papers_tasks and partition in part.partitions
+        for (at, suffix, labels), name in product(
+            _moments(plan, part, dataset, tasks), part.metrics
+        ):
+            variants = (arm.variant, "backbone=compressed" * part.pruned, suffix)
+            table, variant = part.ids.get(dataset, part.id), ";".join(filter(None, variants))
+            key = Key(table, dataset, partition, str(tasks), runs[0].method, variant, name)
+            yield Slot(
+                key,
+                place | {"metric": METRICS[name].label, "group": METRICS[name].group} | labels,
+                [[Term(run, name, at)] for run in runs],
+                arm,
+                key._replace(dataset=papers) if in_paper else None,
+                _is_reference(arm),
+            )
+
+
+def _moments(
+    plan: Plan, part: Part, dataset: str, tasks: int
+) -> list[tuple[Any, str, dict[str, str]]]:
+    """Where a run is measured: the metric's argument, its name in CSV files, and its labels."""
+    if part.each == "task":
+        return [(i, f"task={i}", {"step": f"Task {i}"}) for i in range(tasks)]
+    if part.each == "part":
+        parts = enumerate(source(dataset).parts.items())
+        return [(i, f"column={name}", {"step": label}) for i, (name, label) in parts]
+    if part.each == "zeta":
+        return [(i / 10, f"zeta={i / 10:g}", {}) for i in range(11)]
+    if part.each == "round":
+        settings: Any = plan.settings("fedduet")
+        stages = [1 + (settings.stage(r) != settings.stage(0)) for r in range(settings.rounds)]
+        return [
+            (f"round/{r}", f"task=0;round={r + 1}", {"step": str(r + 1), "stage": f"stage {stage}"})
+            for r, stage in enumerate(stages)
+        ]
+    return [(None, "", {})]
+
+
+def _attack_slots(plan: Plan, part: Part) -> Iterator[Slot]:
+    for dataset in plan.datasets(part.datasets):
+        jobs = [plan.inversion(dataset, seed) for seed in _seeds(plan, part)]
+        cases = product(enumerate(jobs[0].attacks), enumerate(jobs[0].steps), part.metrics)
+        for (attack, (batch, noise)), (moment, step), name in cases:
+            variant = f"sigma={noise:g};iter={step}" + ";batch=1" * (batch == 1)
+            key = Key(part.id, dataset, "", "", "fedduet", variant, name)
+            labels = {
+                "dataset": source(dataset).label,
+                "across": f"Batch of {batch}",
+                "group": f"σ={noise:g}",
+                "step": str(step),
+                "metric": METRICS[name].label,
+            }
+            seeds = [[Term(job, name, (attack, moment))] for job in jobs]
+            yield Slot(key, labels, seeds, Arm(""), key if _papers_dataset(part, dataset) else None)
+
+
+def _size_slots(plan: Plan, part: Part) -> Iterator[Slot]:
+    streams = defaultdict(list)
+    for name in part.datasets:
+        streams[source(name).stream].append(name)
+    for dataset in (name for own in streams.values() for name in plan.datasets(own)):
+        origin = source(dataset)
+        members: list[tuple[Any, tuple[str, str]]] = [(None, (dataset, origin.label))]
+        if origin.stream == "task" and origin.archives:
+            members = list(enumerate(origin.parts.items()))
+        for (at, (name, label)), metric in product(members, part.metrics):
+            key = Key(part.id, name, "", "", "", "", metric)
+            labels = {"dataset": label, "metric": METRICS[metric].label}
+            yield Slot(key, labels, [[Term(plan.data(dataset), metric, at)]], Arm(""), key)
+
+
+def _row_means(part: Part, slots: list[Slot]) -> list[Slot]:
+    rows = defaultdict(list)
+    for slot in slots:
+        rows[slot.panel(part), slot.arm.label].append(slot)
+    means = []
+    for row in rows.values():
+        first = row[0]
+        common = {
+            name: values[0] if len(set(values)) == 1 else ""
+            for name, *values in zip(Key._fields, *(s.key for s in row), strict=True)
+        }
+        key = Key(**common | {"variant": first.arm.variant, "metric": part.mean})
+        printed_as = None
+        if first.printed_as and all(slot.printed_as for slot in row):
+            printed_as = key._replace(dataset=key.dataset and first.printed_as.dataset)
+        labels = {**first.labels, **{str(axis): "" for axis in part.columns}}
+        labels[part.columns[-1]] = "Average"
+        seeds = [
+            [term for terms in own for term in terms]
+            for own in zip(*(s.seeds for s in row), strict=True)
+        ]
+        means.append(replace(first, key=key, labels=labels, seeds=seeds, printed_as=printed_as))
+    return means
+
+
+def _seeds(plan: Plan, part: Part) -> list[int]:
+    return plan.config.seeds[: 1 if part.one_seed else None]
+
+
+def _papers_dataset(part: Part, dataset: str) -> str:
+    if dataset in part.datasets:
+        return dataset
+    return "" if source(dataset).archives else part.datasets[0]

@@ -1,0 +1,69 @@
+"""Made-up results, for testing what is done with them."""
+
+import numpy as np
+
+from fedduet.data import store
+from fedduet.data.jobs import Data
+from fedduet.data.source import source
+from fedduet.evaluation import jobs as inversion
+from fedduet.federation.record import ARRAYS, FORMAT, Count, Record
+from fedduet.seeds import derive
+
+
+def finish(order, scores=None, only=lambda job: True):
+    """Give the order's jobs outputs. `scores(run)` is every task's accuracy after each step."""
+    for job in filter(only, order.jobs.values()):
+        path, rng = job.output(order.plan.results), derive(job.key)
+        if isinstance(job, Data):
+            sizes = {"n_classes": 100, "n_train": 1200, "n_test": 100}
+            store.FORMAT.write_json(path, {**sizes, "parts": [sizes] * 6})
+        elif isinstance(job, inversion.Inversion):
+            images = rng.integers(256, size=(32, 8, 8, 3), dtype=np.uint8)
+            arrays = {"originals": images[:16], "pictures": images[16:].reshape(4, 4, 8, 8, 3)}
+            inversion.FORMAT.write_arrays(path, arrays)
+        else:
+            level = derive(job.method).integers(60, 90) - 3 * np.arange(job.partition.tasks)
+            write_run(job, path, scores(job) if scores else level + rng.integers(4), rng)
+    return order
+
+
+def write_run(run, path, steps, rng):
+    origin = source(run.data.name)
+    Record(
+        key=run.key,
+        run=run.model_dump(mode="json"),
+        data={
+            "label": origin.label,
+            "stream": origin.stream,
+            "n_train": 1200,
+            "n_test": 100,
+            "classes_seen": [100 * (i + 1) // len(steps) for i in range(len(steps))],
+        },
+        counts=[
+            Count(step=i, task=j, client=0, correct=round(10 * score), total=1000)
+            for i, score in enumerate(steps)
+            for j in range(i + 1)
+        ],
+        exchanges=[{"bytes_up": 10 ** (len(run.method) % 5 + 6), "bytes_down": 0}],
+        memory={"peak_bytes": 2**30 + len(run.method) * 2**26, "kind": "resident"},
+        seconds={"training": 1},
+        environment={"device": "An abacus", "precision": "float32", "python": "3", "libraries": {}},
+    ).write(path)
+    arrays = {
+        "partition": rng.integers(9, size=(run.partition.clients, 100)),
+        "final/features": rng.normal(size=(40, 4)),
+        "final/tasks": np.arange(40) % len(steps),
+        "final/routing": rng.integers(1, 9, size=(len(steps), 12, 8)),
+    }
+    if (run.partition.scheme, run.partition.tasks) == ("iid", 5):  # where retrieval is read
+        rounds = (
+            f"round/{r}" for r in range(run.settings.get("rounds", 0)) if run.method == "fedduet"
+        )
+        for at in (*(f"task/{i}" for i in range(len(steps))), *rounds):
+            arrays |= {
+                f"{at}/{n}": rng.integers(1, 9, size=(1, 11))
+                for n in ("image_to_text", "text_to_image")
+            }
+            arrays |= {f"{at}/{n}_sum": rng.random((1, 4)) for n in ("image", "text")}
+            arrays[f"{at}/matched_sum"] = 10 * rng.random(1)
+    FORMAT.write_arrays(path.with_name(ARRAYS), arrays)
