@@ -4,6 +4,7 @@ import numpy as np
 import open_clip
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedduet.backbone import fetch
@@ -11,14 +12,15 @@ from fedduet.backbone.anchors import compute_anchors
 from fedduet.backbone.blocks import Attached
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device
-from fedduet.backbone.jobs import Weights
+from fedduet.backbone.jobs import WEIGHTS, Weights
 from fedduet.backbone.pixels import Pixels
+from fedduet.config import Config
 from fedduet.errors import UserError
 from fedduet.methods.fedduet.model import DuetModel
 from fedduet.methods.fedduet.settings import Settings
 from fedduet.paper.targets import FULL_TUNING
 from tests.methods.test_every_method import GRADIENT
-from tests.world import ARCHITECTURE, CLASSES, World, changed
+from tests.world import ARCHITECTURE, CLASSES, World, changed, tiny_model
 
 CPU = torch.device("cpu")
 
@@ -125,6 +127,33 @@ def test_a_prompt_that_is_too_long_is_refused(world):
 def test_a_wrong_backbone_name_is_refused_before_any_download(source, message, tmp_path):
     with pytest.raises(UserError, match=message):
         Weights(source=source, identity=source).build(tmp_path)
+
+
+def stored(source, results):
+    folder = Weights(source=source, identity=source).ensure(results).parent
+    return Backbone.load(folder, CPU)
+
+
+def test_the_default_backbone_is_stored_with_its_activation_and_preprocessing(
+    vit_b16, tmp_path, monkeypatch
+):
+    save_file(vit_b16.state_dict(), download := tmp_path / "random.safetensors")
+    monkeypatch.setattr(open_clip.factory, "download_pretrained", lambda *_, **__: str(download))
+    backbone = stored(Config().backbone, tmp_path)
+    assert not changed(backbone.model.state_dict(), vit_b16.state_dict())
+    assert type(backbone.model.transformer.resblocks[0].mlp.gelu).__name__ == "QuickGELU"
+    assert tuple(backbone.preprocess["mean"]) == open_clip.OPENAI_DATASET_MEAN
+
+
+def test_a_hub_backbone_is_stored(tiny_folder, tmp_path, monkeypatch):
+    def download(model_id, filename=None, **_):
+        assert model_id == "lab/tiny"
+        return str(tiny_folder / (filename or WEIGHTS))
+
+    monkeypatch.setattr(open_clip.factory, "download_pretrained_from_hf", download)
+    backbone = stored("hf-hub:lab/tiny", tmp_path)
+    assert not changed(backbone.model.state_dict(), tiny_model().state_dict())
+    assert tuple(backbone.preprocess["mean"]) == (0.5, 0.5, 0.5)
 
 
 def test_a_tower_that_the_methods_cannot_use_is_refused():

@@ -135,7 +135,7 @@ def test_the_slurm_profile_means_the_paper_preset(tmp_path):
     assert trained(output) == ["fedduet"] * 36
 
 
-def test_the_guides_method_becomes_a_row(project):
+def test_the_guides_method_becomes_a_row_and_passes_the_suite(project):
     guide = (ROOT / "docs" / "adding-a-method.md").read_text()
     (project / "fedduet/methods/prototypes.py").write_text(
         re.search(r"(?s)```python\n(.*?)```", guide)[1]
@@ -145,6 +145,9 @@ def test_the_guides_method_becomes_a_row(project):
         "prototypes"
     ]
     assert "Prototypes &" in (project / TABLE).read_text()
+    shutil.copytree(ROOT / "tests", project / "tests")
+    suite = ["pytest", "tests/methods/test_every_method.py", "-k", "prototypes"]
+    subprocess.run([sys.executable, "-m", *suite], cwd=project, check=True)
 
 
 def test_the_report_part_way_starts_no_run(project):
