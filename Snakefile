@@ -1,4 +1,4 @@
-"""Builds every table and figure of the Fed-Duet paper: ./run snakemake --cores all"""
+# Builds every table and figure of the Fed-Duet paper: ./run snakemake --cores all
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ min_version("9.0")
 configfile: Path(workflow.basedir) / "config.yaml"
 
 
-# Otherwise the default profile's one GPU would also limit a cluster to one job at a time.
+# Otherwise the submit host's GPUs would also limit the jobs on a cluster.
 resource_scopes:
     gpu="local",
 
@@ -23,6 +23,6 @@ include: "workflow/rules/paper.smk"
 
 rule all:
     default_target: True
-    localrule: True
     input:
         everything,
+    localrule: True

@@ -1,11 +1,9 @@
 """The `fedduet` command. Snakemake's rules call `build` and `render`."""
 
 import argparse
-import gc
 import json
 import logging
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from functools import reduce
@@ -15,29 +13,47 @@ from typing import Any
 import yaml
 
 from fedduet.config import read_yaml
+from fedduet.console import logging_to
 from fedduet.errors import UserError
 from fedduet.files import write_text
-from fedduet.handover import as_json, read_job, read_order
-from fedduet.job import Job
+from fedduet.handover import read_order
 from fedduet.paper.measures import Results
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
 from fedduet.registry import declaration, method_names
+from fedduet.repair import set_aside
+from fedduet.spelling import method_name
+from fedduet.status import describe
+from fedduet.worker import ensure_apart, work
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
+    try:
+        with logging_to(getattr(options, "log", None)):
+            failed = _run(options)
+    except OSError as error:  # of the log itself
+        sys.exit(f"fedduet: {error}")
+    if failed:
+        sys.exit(1)
+
+
+def _run(options: argparse.Namespace) -> bool:
+    """Returns whether the command failed."""
     log = logging.getLogger("fedduet")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
     try:
         options.command(options)
-    except (UserError, OSError) as error:
-        sys.exit(f"fedduet: {error}")
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        log.error("fedduet: %s", str(error) or "interrupted.")
+    except Exception:
+        log.exception("fedduet: an unexpected error.")
+    else:
+        return False
+    return True
 
 
 def _methods(options: argparse.Namespace) -> None:
-    for name in options.names or method_names():
+    for name in list(map(method_name, options.names)) or method_names():
         found = declaration(name)
         variants = "".join(f", variant {name}:{variant}" for variant in found.about.variants)
         print(f"{name}:  # {found.about.label}{variants}")
@@ -63,22 +79,19 @@ def _merged(below: Any, above: Any) -> Any:
 def _make(options: argparse.Namespace) -> None:
     plan = _plan(options)
     orders = [Order(plan, name) for name in options.names]
-    _use(plan.config.device, min(plan.config.threads, os.cpu_count() or 1))
+    threads = min(plan.config.threads, os.cpu_count() or 1)
     for order in orders:
+        set_aside(order.jobs.values(), options.results)
         for job in order.jobs.values():
-            _ensure(job, options.results)
+            ensure_apart(job, options.results, plan.config.device, threads)
         order.publish()
         print(options.results / order.files[0])
 
 
-def _ensure(job: Job, results: Path) -> None:
-    """Each job in a process of its own, so that no run's memory is counted in the next one's."""
-    if not job.output(results).exists():
-        for needed in job.inputs():
-            _ensure(needed, results)
-        command = [sys.executable, "-m", "fedduet", "build", as_json(job), f"--results={results}"]
-        if status := subprocess.call(command):
-            sys.exit(status)
+def _status(options: argparse.Namespace) -> None:
+    plan = _plan(options)
+    jobs = {key: job for name in options.names for key, job in Order(plan, name).jobs.items()}
+    print(describe(jobs.values(), options.results))
 
 
 def _report(options: argparse.Namespace) -> None:
@@ -90,24 +103,16 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _build(options: argparse.Namespace) -> None:
-    job = read_job(options.job)
-    _use(options.device, options.threads)
-    # Importing torch makes millions of lasting objects, which the collector would scan repeatedly.
-    gc.set_threshold(200_000)
-    job.build(options.results)
-    gc.freeze()
+    work(options.job, options.results, options.device, options.threads, options.log)
 
 
 def _render(options: argparse.Namespace) -> None:
     read_order(options.order, options.results).publish()
 
 
-def _use(device: str, threads: int | None) -> None:
-    """Through the environment, which torch reads when a job first imports it."""
-    if device != "auto":
-        os.environ["FEDDUET_DEVICE"] = device
-    if threads:
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+def _target(text: str) -> str:
+    """table1, or the path that Snakemake takes for it."""
+    return "report" if text == "all" else Path(text).stem.lower()
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -137,21 +142,31 @@ def _parser() -> argparse.ArgumentParser:
     make = commands.add_parser(
         "make", parents=[planned], help="build targets, one job at a time, without Snakemake"
     )
-    make.add_argument("names", nargs="+", metavar="TARGET", help="table1, figure2, report, ...")
+    targets: dict[str, Any] = {"type": _target, "metavar": "TARGET", "help": "table1, figure2, ..."}
+    make.add_argument("names", nargs="+", **targets)
     make.set_defaults(command=_make)
+
+    status = commands.add_parser(
+        "status", parents=[planned], help="finished, running, failed and pending runs; time left"
+    )
+    status.add_argument("names", nargs="*", default=["report"], **targets)
+    status.set_defaults(command=_status)
 
     report = commands.add_parser(
         "report", parents=[planned], help="write partial.html from the runs that have finished"
     )
     report.set_defaults(command=_report)
 
-    build = commands.add_parser("build", parents=[results], help="run one job whose inputs exist")
+    logged = argparse.ArgumentParser(add_help=False, parents=[results])
+    logged.add_argument("--log", type=Path, metavar="FILE", help="also append the log to this file")
+
+    build = commands.add_parser("build", parents=[logged], help="run one job whose inputs exist")
     build.add_argument("job", metavar="JSON", help="as `snakemake --printshellcmds` shows it")
     build.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     build.add_argument("--threads", type=int)
     build.set_defaults(command=_build)
 
-    write = commands.add_parser("render", parents=[results], help="write a planned table or figure")
+    write = commands.add_parser("render", parents=[logged], help="write a planned table or figure")
     write.add_argument("order", type=Path, metavar="FILE", help="a file in results/store/orders")
     write.set_defaults(command=_render)
     return parser

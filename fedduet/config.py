@@ -1,5 +1,6 @@
 """The configuration: a preset from workflow/presets, and the user's keys on top of it."""
 
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,8 +11,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeInt,
-    PositiveInt,
     ValidationError,
 )
 
@@ -19,6 +18,7 @@ from fedduet.data.jobs import Scheme
 from fedduet.errors import UserError, unknown
 from fedduet.federation.jobs import Protocol
 from fedduet.source_code import ROOT
+from fedduet.spelling import respelt
 from fedduet.values import Value
 
 PRESETS = ROOT / "workflow" / "presets"
@@ -30,6 +30,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads yes, no, on and off as these
+        raise ValueError("it should be a number")
+    return value
+
+
 def _distinct(values: list[T]) -> list[T]:
     if repeated := [value for value in values if values.count(value) > 1]:
         raise ValueError(f"{repeated[0]} is listed twice")
@@ -37,8 +43,14 @@ def _distinct(values: list[T]) -> list[T]:
 
 
 Choices = Annotated[
-    list[T], Field(min_length=1), BeforeValidator(_listed), AfterValidator(_distinct)
+    list[T],
+    Field(min_length=1, max_length=100),
+    BeforeValidator(_listed),
+    AfterValidator(_distinct),
 ]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+Few = Annotated[int, Field(gt=0, le=1000), BeforeValidator(_number)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
 
 
 class Config(Value):
@@ -54,9 +66,9 @@ class Config(Value):
     """A folder searched recursively for the official file names before any download."""
     verify: bool = True
     """false accepts archives that are not the official ones, and marks the results."""
-    train_per_class: PositiveInt | None = None
+    train_per_class: Count | None = None
     """Keep only each class's first so many training images, by file name."""
-    test_per_class: PositiveInt | None = None
+    test_per_class: Count | None = None
     """Keep only each class's first so many test images, by file name."""
     validation: float = Field(0, ge=0, lt=1)
     """A share of the training images, held out and scored in place of the test set."""
@@ -66,13 +78,13 @@ class Config(Value):
     """Each table takes those of its own kind of stream. null: the table's own."""
     partitions: Choices[Scheme] | None = None
     """iid, or beta and a Dirichlet concentration. null: the table's own."""
-    tasks: Choices[PositiveInt] | None = None
+    tasks: Choices[Few] | None = None
     """Numbers of tasks. null: the table's own."""
-    seeds: Choices[NonNegativeInt] = Field([42, 2005, 2026])
+    seeds: Choices[Seed] = Field([42, 2005, 2026])
     """Each cell is the mean over these."""
-    clients: PositiveInt = 5
+    clients: Few = 5
     """The number of clients."""
-    rounds: PositiveInt = 10
+    rounds: Few = 10
     """Rounds per task."""
     participation: float = Field(1, gt=0, le=1)
     """The share of the clients that takes part in a round."""
@@ -88,7 +100,7 @@ class Config(Value):
     """Run the towers in bfloat16 on a GPU that has it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
-    threads: PositiveInt = 4
+    threads: Few = 4
     """CPU threads per job."""
 
 
@@ -104,13 +116,14 @@ def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
                 faults.append(unknown("key", key, kind.model_fields))
             else:
                 message = fault["msg"].removeprefix("Value error, ")
-                faults.append(f"{key} is {fault['input']!r}: {message}." if key else f"{message}.")
+                given = reprlib.repr(fault["input"])
+                faults.append(f"{key} is {given}: {message}." if key else f"{message}.")
         raise UserError(f"{where}: " + "\n".join(faults)) from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
+        content = yaml.safe_load(path.expanduser().read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
@@ -119,9 +132,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_preset(name: str) -> dict[str, Any]:
-    if name not in (known := [path.stem for path in PRESETS.glob("*.yaml")]):
+    if name not in (known := {path.stem.lower(): path for path in PRESETS.glob("*.yaml")}):
         raise UserError(unknown("preset", name, known))
-    return read_yaml(PRESETS / f"{name}.yaml")
+    return read_yaml(known[name])
 
 
 def load_config(given: Mapping[str, Any]) -> Config:
@@ -129,13 +142,6 @@ def load_config(given: Mapping[str, Any]) -> Config:
 
     The result's `settings` are the user's alone: a variant stands between them and the preset's.
     """
-    given = _nulls(dict(given))
+    given = respelt(given)
     preset = read_preset(str(given.get("preset", Config().preset)))
-    return validated(Config, {**preset, "settings": {}, **given}, "configuration")
-
-
-def _nulls(value: Any) -> Any:
-    """Snakemake's --config leaves `null` a string."""
-    if isinstance(value, Mapping):
-        return {key: _nulls(item) for key, item in value.items()}
-    return None if value in ("null", "None") else value
+    return validated(Config, preset | given, "configuration")

@@ -2,15 +2,28 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UserError(Exception):
     """Shown without a traceback, so its message names the cause and the cure."""
 
 
+class Damaged(UserError):
+    """A stored file that cannot be read."""
+
+    def __init__(self, path: Path, reason: Exception) -> None:
+        super().__init__(f"{path} is damaged ({reason}). Delete its folder to have it built again.")
+        self.reason = reason
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM. Like Ctrl-C, it passes every handler of ordinary errors."""
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among the `known` ones."""
     choices = sorted(known)
-    close = get_close_matches(name, choices, n=1)
+    close = get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"unknown {what} {name!r}.{hint} Choose from: {', '.join(choices) or '(none)'}."

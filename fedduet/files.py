@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
-from fedduet.errors import UserError
+from fedduet.errors import Damaged, UserError
 
 
 @contextmanager
@@ -25,7 +26,22 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("rb") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:
+        raise naming(error, path) from None
     finally:
+        scratch.unlink(missing_ok=True)
+
+
+def naming(error: OSError, path: Path) -> OSError:
+    """A failed write, as on a full disk, does not say which file it was."""
+    if error.errno and not error.filename:
+        error.filename = str(path)
+    return error
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove what a killed process was writing."""
+    for scratch in folder.glob(".*.part"):
         scratch.unlink(missing_ok=True)
 
 
@@ -59,7 +75,7 @@ class Format(NamedTuple):
 
     def read_arrays(self, path: Path, *names: str) -> dict[str, np.ndarray]:
         """The arrays called `names`, or all of them."""
-        with self.reading(path), np.load(path) as stored:
+        with self.reading(path), path.open("rb") as file, NpzFile(file) as stored:
             self.check(path, {name: stored[name].item() for name in ("format", "version")})
             wanted = names or [name for name in stored if name not in ("format", "version")]
             return {name: stored[name] for name in wanted}
@@ -83,6 +99,4 @@ class Format(NamedTuple):
         except FileNotFoundError as error:
             raise UserError(f"{path} is missing. Build it first.") from error
         except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"{path} is damaged ({error}). Delete its folder to have it built again."
-            ) from error
+            raise Damaged(path, error) from error

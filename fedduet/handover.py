@@ -14,6 +14,7 @@ from fedduet.files import write_text
 from fedduet.job import Job
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
+from fedduet.repair import set_aside
 
 JOBS = (Archive, Data, Partition, Weights, DemoWeights, Pruned, Features, Anchors, Run, Inversion)
 
@@ -39,7 +40,8 @@ def order_file(order: Order) -> Path:
 
 def place_order(order: Order) -> None:
     """Write the order's file if its output is due, which makes that file the newer of the two."""
-    if not (order_file(order).exists() and order.is_published()):
+    repaired = set_aside(order.jobs.values(), order.plan.results)
+    if repaired or not (order_file(order).exists() and order.is_published()):
         content = {"name": order.name, "key": order.key, "config": order.plan.given}
         write_text(order_file(order), json.dumps(content, default=str))
 

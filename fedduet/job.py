@@ -3,7 +3,7 @@
 import hashlib
 import importlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -55,6 +55,21 @@ class Job(Value):
 
     def _fields(self) -> Iterator[tuple[str, Any]]:
         return ((name, getattr(self, name)) for name in type(self).model_fields)
+
+
+def with_inputs(jobs: Iterable[Job]) -> list[Job]:
+    """The jobs and all that they need, each once and after its inputs."""
+    found: dict[str, Job] = {}
+
+    def add(job: Job) -> None:
+        if job.key not in found:
+            for needed in job.inputs():
+                add(needed)
+            found[job.key] = job
+
+    for job in jobs:
+        add(job)
+    return list(found.values())
 
 
 def _identity(value: Value) -> Any:

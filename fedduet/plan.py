@@ -1,11 +1,14 @@
 """From a configuration to jobs. Every key is known before any job runs."""
 
+import math
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedduet.backbone.jobs import Anchors, Features, Pruned
-from fedduet.config import load_config, read_preset, validated
+from fedduet.config import Config, load_config, read_preset, validated
 from fedduet.data.jobs import Data, Partition
 from fedduet.data.source import source
 from fedduet.data.stream import class_incremental
@@ -13,13 +16,16 @@ from fedduet.errors import UserError, unknown
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.federation.settings import MethodSettings
-from fedduet.job import Job
+from fedduet.job import Job, with_inputs
 from fedduet.local_files import LocalFiles
 from fedduet.registry import declaration
+from fedduet.source_code import ROOT
 
 T = TypeVar("T")
 COMMON = ("rounds", "participation", "random_crop")
 """Top-level keys that reach every method with a setting of that name."""
+MOST_RUNS = 20_000
+LARGEST_SETTING = 65_536
 
 
 class Plan:
@@ -28,12 +34,16 @@ class Plan:
     def __init__(self, config: Mapping[str, Any], results: Path = Path("results")) -> None:
         self.config, self.results = load_config(config), results
         self.jobs: dict[str, Job] = {}
+        self._runs = 0
         self.given = dict(config)
         self._preset = read_preset(self.config.preset)
         self._preset_settings = self._preset.get("settings", {})
         self._files = LocalFiles(results)
         self._weights = self._files.weights(self.config.backbone)
         self._data: dict[str, Data] = {}
+        lists = ("methods", "datasets", "partitions", "tasks", "seeds")
+        if (cells := math.prod(len(getattr(self.config, key) or "1") for key in lists)) > MOST_RUNS:
+            raise UserError(f"{', '.join(lists)} make {cells} runs; the limit is {MOST_RUNS}.")
         for method in self.config.settings:  # a typo is an error even if no table has that row
             declaration(method)
             self.settings(method)
@@ -41,6 +51,7 @@ class Plan:
             self.settings(row)
         for dataset in self.config.datasets or ():
             source(dataset)
+        self._check_backbone()
 
     def banner(self) -> str:
         hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
@@ -76,7 +87,15 @@ class Plan:
             **self.config.settings.get(method, {}),
             **(swept or {}),
         }
-        return validated(kind, layers, f"settings of {method}")
+        for name, field in kind.model_fields.items():
+            if isinstance(value := layers.get(name), str) and "Literal" in str(field.annotation):
+                layers[name] = value if repr(value) in str(field.annotation) else value.lower()
+        settings = validated(kind, layers, f"settings of {method}")
+        for name, value in settings:
+            if isinstance(value, int) and value > LARGEST_SETTING:
+                limit = f"the limit is {LARGEST_SETTING}"
+                raise UserError(f"settings of {method}: {name} is {value}; {limit}.")
+        return settings
 
     def changed_settings(self, row: str) -> dict[str, Any]:
         """The row's settings that the preset or the user has set, with the values in force."""
@@ -123,7 +142,7 @@ class Plan:
         if origin.class_order:
             class_incremental(origin.class_order, tasks)  # refuses too many tasks
         if origin.parts and tasks > len(origin.parts):
-            raise UserError(f"{dataset} has {len(origin.parts)} tasks, not {tasks}.")
+            raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
         clients = clients or config.clients
         split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
         features = Features(data=data, weights=weights, mixed_precision=config.mixed_precision)
@@ -145,6 +164,17 @@ class Plan:
 
     def _remember(self, job: Job) -> None:
         if job.key not in self.jobs:
-            self.jobs[job.key] = job
-            for needed in job.inputs():
-                self._remember(needed)
+            self.jobs |= {own.key: own for own in with_inputs([job])}
+            self._runs += isinstance(job, Run)
+        if self._runs > MOST_RUNS:
+            raise UserError(f"this plans over {MOST_RUNS} runs: list fewer seeds or partitions.")
+
+    def _check_backbone(self) -> None:
+        """A new NAME:TAG is checked in another process, since open_clip imports torch."""
+        name, _, tag = (backbone := self.config.backbone).partition(":")
+        known = name in ("demo", "hf-hub", "local-dir") or backbone == Config().backbone
+        if not (known or self._weights.output(self.results).exists()):
+            command = [sys.executable, "-m", "fedduet.backbone.tags", name, tag]
+            check = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+            if check.returncode:
+                raise UserError(f"backbone: {check.stderr.strip()}")

@@ -11,6 +11,7 @@ from typing import Any
 from fedduet.errors import UserError
 
 ROOT = Path(__file__).resolve().parent.parent
+_READ: dict[Path, bytes] = {}
 
 
 def locate(module: str) -> Path | None:
@@ -39,9 +40,20 @@ def parse(module: str) -> ast.Module:
     if path is None:
         raise UserError(f"there is no module {module}.")
     try:
-        return ast.parse(path.read_bytes(), str(path))
+        _READ[path] = path.read_bytes()
+        return ast.parse(_READ[path], str(path))
     except SyntaxError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}") from error
+
+
+def reread() -> bool:
+    """Forget what was read if any of it has been edited since, and say whether it has."""
+    if all(path.exists() and path.read_bytes() == text for path, text in _READ.items()):
+        return False
+    _READ.clear()
+    for function in (parse, fingerprint, _imports, _hash):
+        function.cache_clear()
+    return True
 
 
 def origin(module: str, statement: ast.ImportFrom) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -73,6 +75,20 @@ def test_a_cut_archive_is_named_and_leaves_nothing(tmp_path):
     with pytest.raises(UserError, match=r"cannot read .*cifar-100-python.tar.gz as CIFAR-100"):
         prepare(tmp_path)
     assert not [path for path in tmp_path.glob("out/store/images/**/*") if path.is_file()]
+
+
+@pytest.mark.parametrize("name", ["../out", "a/../../out", "/out", "..\\out", "C:/out"])
+def test_a_member_that_leaves_its_folder_is_refused(tmp_path, name):
+    with zipfile.ZipFile(archives.tiny_imagenet(tmp_path), "a") as zipped:
+        zipped.writestr(name, "")
+    link = tarfile.TarInfo("link")
+    link.type, link.linkname = tarfile.SYMTYPE, name
+    for file, member in (("cifar-100-python", tarfile.TarInfo(name)), ("dtd-r1.0.1", link)):
+        with tarfile.open(tmp_path / f"{file}.tar.gz", "w:gz") as archive:
+            archive.addfile(member)
+    for dataset in ("tinyimagenet", "cifar100", "dtd"):
+        with pytest.raises(UserError, match="leaves the archive's folder"):
+            prepare(tmp_path, dataset)
 
 
 def test_a_pickle_cannot_run_code(tmp_path):

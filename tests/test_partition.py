@@ -54,3 +54,16 @@ def test_extreme_skew_leaves_clients_empty_without_retrying():
     assert len(owners) == len(LABELS)
     assert 0 <= owners.min() <= owners.max() < 500
     assert len(set(owners)) < 50
+
+
+def test_500_clients_at_beta_001_take_one_draw_for_each_class():
+    class Counting(np.random.Generator):
+        draws = 0
+
+        def dirichlet(self, alpha):
+            self.draws += 1
+            return super().dirichlet(alpha)
+
+    owners = split(np.arange(50_000) % 100, 500, 0.01, rng := Counting(np.random.PCG64(0)))
+    assert rng.draws == 100
+    assert 0 <= owners.min() <= owners.max() < 500

@@ -86,6 +86,23 @@ def test_a_change_repeats_only_the_runs_that_read_it(keys, change, repeated):
         ({"tasks": [101]}, "101 tasks from 100 classes"),
         ({"settings": {"fedduet": {"top_k": 9}}}, r"top_k \(9\) exceeds experts \(8\)"),
         ({"settings": {"fedprox": {"muu": 1}}, "methods": "fedavg"}, "fedprox: unknown key 'muu'"),
+        ({"partitions": ["beta-1"]}, "partitions.0 is 'beta-1'"),
+        ({"rounds": True}, "rounds is True: it should be a number"),
+        ({"clients": 10**9}, "clients is 1000000000: .* less than or equal to 1000"),
+        ({"seeds": list(range(10**6))}, r"seeds is \[0, 1, .*at most 100"),
+        (
+            {
+                "seeds": list(range(100)),
+                "tasks": list(range(1, 101)),
+                "datasets": "digits,dtd,mtil",
+            },
+            "make 60000 runs; the limit is 20000",
+        ),
+        ({"settings": {"fedavg": {"epochs": 10**6}}}, "epochs is 1000000; the limit is 65536"),
+        ({"settings": {"fedduet": {"pool_size": 1001}}}, "pool_size is 1001"),
+        ({"settings": {"fedduet": {}, "Fed-Duet": {}}}, "one method is listed twice"),
+        ({"methods": ["fedduet", "Fed-Duet"]}, "fedduet is listed twice"),
+        ({"settings": ["fedduet"]}, "settings is"),
         ({"backbone": "ViT-B-16"}, "Write NAME:TAG"),
         ({"backbone": "local-dir:nowhere"}, "there is no nowhere/open_clip_config.json"),
         ({"preset": "quick", "archives": "nowhere"}, "nowhere is not a folder"),
@@ -94,6 +111,20 @@ def test_a_change_repeats_only_the_runs_that_read_it(keys, change, repeated):
 def test_a_bad_configuration_is_refused_by_name(keys, config, message):
     with pytest.raises(UserError, match=message):
         keys(**config)
+
+
+@pytest.mark.parametrize(
+    ("spelt", "plain"),
+    [
+        ({"methods": "FED-DUET:Released, Fed-EWC"}, {"methods": ["fedduet:released", "fed_ewc"]}),
+        ({"methods": "Federated ridge"}, {"methods": ["fed_ridge"]}),
+        ({"datasets": "Tiny_ImageNet"}, {"datasets": ["tinyimagenet"]}),
+        ({"partitions": ["IID", "Beta 5e-1"]}, {"partitions": ["iid", "beta0.5"]}),
+        ({"optimisers": "Paper", "settings": None}, {"optimisers": "paper"}),
+    ],
+)
+def test_ordinary_spellings_plan_the_same_runs(keys, spelt, plain):
+    assert keys(**spelt) == keys(**plain)
 
 
 def test_the_schema_and_the_manual_are_in_step_with_the_configuration():

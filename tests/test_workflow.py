@@ -2,51 +2,20 @@
 
 import csv
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from fedduet.cli import main
-from fedduet.handover import as_json
-from fedduet.plan import Plan
 from fedduet.source_code import ROOT
 from tests import archives
+from tests.project import TABLE, call, copy_project, edit, snakemake, trained, values
 
-TABLE = "results/table1.tex"
-
-
-def copy_project(folder):
-    for name in ("fedduet", "workflow", "profiles"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("Snakefile", "config.yaml"):
-        shutil.copy(ROOT / name, folder)
-    return folder
-
-
-def snakemake(project, *arguments, succeeds=True, targets=(TABLE,), path=None):
-    done = subprocess.run(
-        [sys.executable, "-m", "snakemake", "--cores", "all", *targets, *arguments],
-        cwd=project,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=os.environ | ({"PATH": path} if path else {}),
-    )
-    assert (done.returncode == 0) == succeeds, done.stdout[-4000:]
-    return done.stdout
-
-
-def trained(output):
-    return sorted(re.findall(r"output: results/runs/(\w+)/", output))
-
-
-def values(project):
-    rows = csv.DictReader((project / "results" / "table1.csv").read_text().splitlines())
-    return {(row["method"], row["partition"], row["metric"]): float(row["value"]) for row in rows}
+NOTE_GPU = 'import os\nprint("GPU", os.environ["CUDA_VISIBLE_DEVICES"] + ".")\n'
 
 
 @pytest.fixture(scope="module")
@@ -77,11 +46,6 @@ def project(built, tmp_path):
     return shutil.copytree(built, tmp_path / "copy", ignore=shutil.ignore_patterns(".snakemake"))
 
 
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-
-
 def test_a_second_call_does_nothing(built):
     output = snakemake(built)
     assert "preset quick" in output
@@ -89,10 +53,24 @@ def test_a_second_call_does_nothing(built):
     assert len(values(built)) == 6
 
 
-def test_an_edit_to_a_method_repeats_its_runs_alone_and_a_comment_nothing(project):
-    edit(project / "fedduet/federation/loop.py", "The one task", "The only task")
-    edit(project / "fedduet/methods/fedclip.py", "a picture of a", "a drawing of a")
-    assert trained(snakemake(project, "-n")) == ["fedclip"]
+def test_a_job_has_no_more_threads_than_the_cores_and_a_gpu_to_itself(project):
+    edit(project / "fedduet/methods/zeroshot.py", "METHOD =", NOTE_GPU + "METHOD =")
+    shutil.rmtree(project / "results/runs/zeroshot")
+    options = ("--cores", "1", "--config", "threads=8", "device=auto", "methods=zeroshot")
+    output = snakemake(project, *options, CUDA_VISIBLE_DEVICES="8,9")
+    assert "Provided resources: gpu=2" in output
+    assert "on CPU, 1 threads" in output
+    assert "GPU 8.\n" in output
+
+
+def test_a_cut_record_is_named_kept_and_made_again(project):
+    before = values(project)
+    (path,) = project.glob("results/runs/zeroshot/*/*/record.json")
+    path.write_bytes(cut := path.read_bytes()[:500])
+    output = snakemake(project)
+    assert f"{path.relative_to(project)} is damaged" in output
+    assert (trained(output), values(project)) == (["zeroshot"], before)
+    assert path.with_name("record.json.damaged").read_bytes() == cut
 
 
 def test_an_edit_to_a_metric_rewrites_the_table_without_torch(project):
@@ -122,10 +100,41 @@ def test_the_command_line_builds_the_same_table_without_snakemake(project):
     assert (project / TABLE).read_text() == before
 
 
-def test_a_bad_configuration_stops_before_any_job(project):
-    output = snakemake(project, "--config", "methods=[fedprx]", succeeds=False)
-    assert "Did you mean 'fedprox'" in output
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("methods=[fedprx]", "Did you mean 'fedprox'"),
+        ("tasks=101", "tasks: cannot make 101 tasks from 100 classes"),
+        ("backbone=ViT-B-16:openai", "backbone: ViT-B-16 has the wrong activation"),
+    ],
+)
+def test_a_bad_configuration_stops_before_any_job(project, setting, message):
+    output = snakemake(project, "--config", setting, succeeds=False)
+    assert message in output
     assert "Traceback" not in output
+    assert "rule " not in output
+
+
+def test_a_configuration_as_people_save_it_means_the_same_runs(project, tiny_folder):
+    config = json.loads((project / "config.yaml").read_text())
+    lines = [
+        "preset: Quick",
+        f"backbone: local-dir:~/{tiny_folder.name}",
+        f"archives: {config['archives']}",
+        "verify: no",
+        "methods: [FedCLIP, Fed-Duet, ZEROSHOT]",
+        "datasets: CIFAR-100",
+        "partitions: β=0.10",
+        "tasks: 2",
+        "rounds: '2'",
+        "settings:",
+        "  Fed-Duet: {semantic_lr: 3e-4, optimiser: Adam}",
+        "  fedprox:",
+    ]
+    (project / "config.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    home = {"HOME": str(tiny_folder.parent)}
+    assert trained(snakemake(project, "-n", **home)) == []
+    assert "3 runs: 3 finished" in call(project, "fedduet", "status", "table1", **home)
 
 
 def test_the_slurm_profile_means_the_paper_preset(tmp_path):
@@ -133,6 +142,11 @@ def test_the_slurm_profile_means_the_paper_preset(tmp_path):
     output = snakemake(copy_project(tmp_path), "-n", *profile, "--config", "methods=[fedduet]")
     assert "preset paper" in output
     assert trained(output) == ["fedduet"] * 36
+
+
+def test_the_conda_environment_has_the_pinned_packages():
+    conda = yaml.safe_load((ROOT / "envs" / "environment.yaml").read_text())
+    assert conda["dependencies"][-1]["pip"] == (ROOT / "envs/requirements.txt").read_text().split()
 
 
 def test_the_guides_method_becomes_a_row_and_passes_the_suite(project):
@@ -165,17 +179,38 @@ def test_without_pdflatex_the_pdf_alone_is_left_out(tmp_path):
     tools = tmp_path / "bin"
     tools.mkdir()
     (tools / "bash").symlink_to(shutil.which("bash"))
-    output = snakemake(copy_project(tmp_path), "-n", targets=(), path=str(tools))
+    output = snakemake(copy_project(tmp_path), "-n", targets=(), PATH=str(tools))
     assert "paper.pdf is left out" in output
     assert "results/report.html" in output
     assert "results/paper.pdf" not in output
 
 
-def test_a_job_planned_with_other_code_is_refused(tmp_path):
-    job = Plan({}, tmp_path).data("digits")
-    with pytest.raises(SystemExit, match="code has changed since this work was planned"):
-        main(["build", as_json(job).replace(job.key, "0" * 16), "--results", str(tmp_path)])
-    assert not job.output(tmp_path).exists()
+@pytest.mark.parametrize("when", ["queued", "importing"])
+def test_a_job_whose_code_changed_after_planning_is_refused(project, when):
+    source = project / "fedduet/data/sources/digits.py"
+    if when == "importing":  # a module that the job imports stands in for the user's editor
+        change = f"open({str(source)!r}, 'a').write('EDITED = 1')"
+        (project / "fedduet/data/prepare.py").write_text(change)
+    script = (
+        "from fedduet import handover, plan; print(handover.as_json(plan.Plan({}).data('digits')))"
+    )
+    (project / "planned.py").write_text(script)
+    job = call(project, "planned")
+    if when == "queued":
+        edit(source, '"train": 100', '"train": 99')
+    output = call(project, "fedduet", "build", job, succeeds=False)
+    assert "has changed since this work was planned" in output
+    assert not list(project.glob("results/store/images/digits/*/manifest.json"))
+
+
+def test_a_job_whose_settings_changed_after_planning_is_refused(project):
+    (path,) = project.glob("results/runs/fedclip/*/*/record.json")
+    path.unlink()
+    # As a cluster job starts: from its output's path, and the configuration as it is by then.
+    target = (path.relative_to(project),)
+    output = snakemake(project, "--config", "rounds=3", targets=target, succeeds=False)
+    assert "the code or the configuration has changed" in output
+    assert not path.exists()
 
 
 def test_methods_lists_the_default_settings(capsys):

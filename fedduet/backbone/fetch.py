@@ -5,21 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
+import safetensors.torch
 from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from fedduet.backbone.folder import folder_checksum
 from fedduet.backbone.jobs import CONFIG, WEIGHTS, Weights
-from fedduet.errors import UserError, unknown
+from fedduet.backbone.tags import fault
+from fedduet.errors import UserError
 from fedduet.files import atomic, write_text
 
 
 def build(job: Weights, results: Path) -> None:
     scheme, _, rest = job.source.partition(":")
     name, tag = (job.source, None) if scheme in ("local-dir", "hf-hub") else (scheme, rest)
-    if tag is not None:
-        _check_tag(name, tag)
+    if tag is not None and (problem := fault(name, tag)):
+        raise UserError(f"backbone: {problem}")
     if scheme == "local-dir" and folder_checksum(Path(rest)) != job.identity:
         raise UserError(f"{rest} has changed since this job was planned. Call again.")
     try:
@@ -38,8 +39,9 @@ def build(job: Weights, results: Path) -> None:
 
 
 def save(folder: Path, model: Any, config: dict[str, Any], preprocess: dict[str, Any]) -> None:
+    weights = {name: value.contiguous() for name, value in model.state_dict().items()}
     with atomic(folder / WEIGHTS) as scratch:
-        save_file({name: value.contiguous() for name, value in model.state_dict().items()}, scratch)
+        scratch.write_bytes(safetensors.torch.save(weights))
     write_text(folder / CONFIG, json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
 
 
@@ -62,15 +64,3 @@ def check_architecture(name: str, model: Any, config: dict[str, Any]) -> None:
     else:
         return
     raise UserError(f"the backbone {name} cannot be used: the methods need {lack}.")
-
-
-def _check_tag(name: str, tag: str) -> None:
-    if name not in open_clip.list_models():
-        vits = [model for model in open_clip.list_models() if model.startswith("ViT-")]
-        raise UserError(unknown("open_clip model", name, vits))
-    if tag not in (tags := open_clip.list_pretrained_tags_by_model(name)):
-        raise UserError(unknown(f"tag of {name}", tag, tags))
-    trained_with = open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False)
-    if trained_with != open_clip.get_model_config(name).get("quick_gelu", False):
-        right = f"{name}-quickgelu" if trained_with else name.removesuffix("-quickgelu")
-        raise UserError(f"{name} has the wrong activation for the {tag} weights. Use {right}:{tag}")

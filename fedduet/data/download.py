@@ -1,55 +1,81 @@
 """Downloads that resume after an interruption and are kept only if their checksum is right."""
 
 import logging
+import time
 from pathlib import Path
 
 import requests
-from tqdm import tqdm
 
 from fedduet.data.jobs import Archive
 from fedduet.errors import UserError
-from fedduet.files import sha256
+from fedduet.files import naming, sha256
 
-ATTEMPTS = 3
+log = logging.getLogger(__name__)
+PAUSES = (2.0, 10.0)
+"""Seconds before each further pass over the mirrors. A pass that gains ground is not counted."""
 
 
 def build(job: Archive, results: Path) -> None:
     target = job.output(results)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(target.name + ".part")
-    failures = {}
-    for url in job.urls * ATTEMPTS:
-        try:
-            _fetch(url, partial)
-        except requests.RequestException as error:
-            failures[url] = str(error)
-        else:
-            if (found := sha256(partial)) == job.sha256:
+    failures, pauses, furthest = {}, list(PAUSES), _size(partial)
+    while True:
+        for url in job.urls:
+            if not (failure := _attempt(url, partial, job)):
                 partial.replace(target)
                 return
-            partial.unlink()
-            failures[url] = f"it sent a file with checksum {found}, not {job.sha256}"
-        logging.getLogger(__name__).warning("%s: %s", url, failures[url])
-    reasons = "".join(f"\n  {url}: {reason}" for url, reason in failures.items())
-    raise UserError(
-        f"cannot download {job.name}:{reasons}\n"
-        "Call again to resume, or put the file in a folder and set archives=FOLDER."
-    )
+            log.warning("%s: %s", url, failure)
+            failures[url] = failure
+        if _size(partial) > furthest:
+            furthest = _size(partial)
+        elif pauses:
+            time.sleep(pauses.pop(0))
+        else:
+            reasons = "".join(f"\n  {url}: {reason}" for url, reason in failures.items())
+            raise UserError(
+                f"cannot download {job.name}:{reasons}\nCall again to resume. Or fetch it by hand, "
+                f"and put it at {target}, or in any folder with archives=FOLDER."
+            )
 
 
-def _fetch(url: str, partial: Path) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
+def _attempt(url: str, partial: Path, job: Archive) -> str | None:
+    """What went wrong, if anything."""
+    try:
+        _fetch(url, partial, job.name)
+    except requests.RequestException as error:
+        return str(error)
+    if (found := sha256(partial)) != job.sha256:
+        partial.unlink()
+        return f"it sent a file with checksum {found}, not {job.sha256}"
+    return None
+
+
+def _fetch(url: str, partial: Path, name: str) -> None:
+    have = _size(partial)
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
         if have and response.status_code == requests.codes.range_not_satisfiable:
             return  # nothing is left to send; the checksum decides
         response.raise_for_status()
+        # Before the file is opened, or an error page would replace hours of download.
+        if response.headers.get("Content-Type", "").startswith("text/html"):
+            raise requests.RequestException("it sent a web page, not the file")
         if response.status_code != requests.codes.partial_content:
             have = 0
-        size = have + int(response.headers.get("Content-Length", 0))
-        with (
-            partial.open("ab" if have else "wb") as file,
-            tqdm(total=size, initial=have, unit="B", unit_scale=True, mininterval=5) as progress,
-        ):
-            for chunk in response.iter_content(1 << 16):
-                progress.update(file.write(chunk))
+        size, due = have + int(response.headers.get("Content-Length", 0)), 0.0
+        try:
+            with partial.open("ab" if have else "wb") as file:
+                for chunk in response.iter_content(1 << 16):
+                    have += file.write(chunk)
+                    if time.monotonic() > due:
+                        due, done = time.monotonic() + 10, have / max(size, have)
+                        log.info("%s: %d MB", name, have / 1e6, extra={"done": done})
+        except requests.RequestException:
+            raise
+        except OSError as error:
+            raise naming(error, partial) from None
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

@@ -54,7 +54,7 @@ def concentration(scheme: str) -> float | None:
     except ValueError:
         beta = 0
     if not 0 < beta < float("inf"):
-        raise ValueError(f"{scheme!r} is no partition. Write iid, or beta and a number: beta0.5")
+        raise ValueError(f"{scheme!r} is no partition. Write iid, or β above 0 as in beta0.5")
     return beta
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from fedduet.data.jobs import Data
 from fedduet.data.source import Contents, Entry, source_module
 from fedduet.data.store import write_store
+from fedduet.data.tars import refuse_escapes
 from fedduet.errors import UserError
 from fedduet.files import sha256
 from fedduet.seeds import derive
@@ -37,6 +38,9 @@ def build(job: Data, results: Path) -> None:
         if (found := sha256(path)) != archive.sha256:
             raise UserError(f"{path} has changed: its checksum is {found}, not {archive.sha256}.")
     try:
+        for path in (path for path in paths if path.suffix == ".zip"):
+            with zipfile.ZipFile(path) as zipped:
+                refuse_escapes(zipped)
         with module.read(*paths) as contents:
             order = source.class_order or range(len(contents.classes))
             if len(contents.classes) != len(order):

@@ -21,9 +21,21 @@ PHOTO_SIDE = 224
 """The input of the paper's backbone."""
 
 
+class Size(NamedTuple):
+    """Of the official distribution, for estimates before anything is downloaded."""
+
+    classes: int
+    train: int
+    test: int
+    download_mb: int = 0
+    image_kb: float = 3 * PHOTO_SIDE**2 / 1000
+    """Of one prepared image."""
+
+
 @dataclass(frozen=True)
 class Source:
     label: str
+    size: Size
     archives: tuple[Archive, ...]
     """The official files. `read` takes one path for each."""
     class_order: tuple[int, ...] = ()

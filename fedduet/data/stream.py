@@ -47,5 +47,5 @@ def sequence(groups: Sequence[Classes], stream: Stream) -> list[Task]:
 def class_incremental(order: Sequence[int], tasks: int) -> list[Task]:
     """`order` cut into tasks whose sizes differ by one class at most."""
     if tasks > len(order):
-        raise UserError(f"cannot make {tasks} tasks from {len(order)} classes.")
+        raise UserError(f"tasks: cannot make {tasks} tasks from {len(order)} classes.")
     return sequence([tuple(g.tolist()) for g in np.array_split(np.asarray(order), tasks)], "class")

@@ -8,6 +8,7 @@ from fedduet.data.jobs import Data, Partition
 from fedduet.job import Job
 
 Protocol = Literal["dealt", "full", "matched"]
+CHECKPOINT = "checkpoint.npz"
 
 
 class Run(Job):

@@ -27,8 +27,7 @@ class Link:
     def down(self, message: Message) -> Message:
         payload = {name: value for name, value in message.items() if not self._holds(name, value)}
         self._tap("down", self.client, payload)
-        self._held.update(message)
-        self._versions.update({name: value._version for name, value in message.items()})
+        self.hold(message)
         return MappingProxyType(dict(message))
 
     def up(self, message: Message) -> Message:
@@ -36,6 +35,14 @@ class Link:
             raise TypeError(f"{live[0]} is still being trained; upload keep(...) of it")
         self._tap("up", self.client, message)
         return MappingProxyType(dict(message))
+
+    def hold(self, message: Message) -> None:
+        self._held.update(message)
+        self._versions.update({name: value._version for name, value in message.items()})
+
+    def held(self) -> State:
+        """What need not travel again."""
+        return {name: value for name, value in self._held.items() if self._holds(name, value)}
 
     def _holds(self, name: str, value: Tensor) -> bool:
         held = self._held.get(name)

@@ -1,7 +1,7 @@
 """The one task, round and client loop."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,16 +63,17 @@ class Federation:
         task: Task,
         shards: Sequence[Examples],
         after_round: Callable[[int], None] | None = None,
+        rounds_done: int = 0,
     ) -> None:
-        """Run one task, and leave every client ready to predict."""
+        """Run one task, or the rest of it, and leave every client ready to predict."""
         method = self.method
         present = [client for client in self.order if len(shards[client])]
 
-        for exchange in method.opening():
+        for exchange in [] if rounds_done else method.opening():
             self._exchange(exchange, task, -1, present, shards)
 
         training = Exchange("round", method.train, method.send, method.merge)
-        for round_ in range(method.rounds):
+        for round_ in range(rounds_done, method.rounds):
             self._exchange(training, task, round_, self._sample(present, task, round_), shards)
             if after_round:
                 after_round(round_)
@@ -97,6 +98,20 @@ class Federation:
         with torch.no_grad():
             predict = self.method.predictor(self.clients[client], message, classes)
         return torch.no_grad()(predict)
+
+    def states(self) -> dict[str, State]:
+        """All that the next round depends on. Later rounds leave these copies as they are."""
+        states = {"server": dict(self.server)}
+        for client, link in enumerate(self._links):
+            states[f"client/{client}"] = dict(self.clients[client])
+            states[f"held/{client}"] = link.held()
+        return states
+
+    def restore(self, states: Mapping[str, State]) -> None:
+        self.server = states["server"]
+        for client, link in enumerate(self._links):
+            self.clients[client] = states[f"client/{client}"]
+            link.hold(states[f"held/{client}"])
 
     def shards(self, task: Task, images: Images, owners: np.ndarray) -> list[Examples]:
         """Each client's training images for `task`."""

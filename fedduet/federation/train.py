@@ -7,7 +7,6 @@ import time
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +17,14 @@ from fedduet.backbone.device import choose_device, device_name
 from fedduet.backbone.features import read_features
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
+from fedduet.data.stream import Task
 from fedduet.evaluation.evaluator import Evaluator
+from fedduet.federation.checkpoint import Checkpoint, Keeper
 from fedduet.federation.examples import Images
-from fedduet.federation.jobs import Run
+from fedduet.federation.jobs import CHECKPOINT, Run
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
-from fedduet.federation.record import ARRAYS, FORMAT, Record
+from fedduet.federation.record import ARRAYS, FORMAT, Count, Record
 
 log = logging.getLogger(__name__)
 DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
@@ -31,60 +32,114 @@ LIBRARIES = ("torch", "torchvision", "open_clip_torch", "numpy", "pillow", "scik
 
 
 def build(job: Run, results: Path) -> None:
-    split, device = job.partition, choose_device()
-    backbone = Backbone.load(job.weights.output(results).parent, device, job.mixed_precision)
-    store = Store(job.data.output(results))
-    owners = read_owners(split.output(results))
-    features = partial(read_features, job.features.output(results)) if job.features else None
-    anchors = torch.from_numpy(read_anchors(job.anchors.output(results))) if job.anchors else None
-    images = Images(store, backbone, features)
-
-    module = importlib.import_module(f"fedduet.methods.{job.method}")
-    setup = Setup(
-        backbone, store.classes, split.clients, split.tasks, anchors, store.manifest["stream"]
-    )
-    federation = Federation(module.METHOD, module.Settings(**job.settings), setup, split.seed)
-    evaluator = Evaluator(images, owners, split.clients, job.evaluation, split.seed, module.ABOUT)
-    environment = _environment(backbone)
-    log.info("%s: on %s, in %s", job.name, environment["device"], environment["precision"])
-
-    seconds = {"training": 0.0, "evaluation": 0.0}
-    for task in (tasks := store.tasks(split.tasks)):
-        started = time.perf_counter()
-        trace = partial(evaluator.trace, task, partial(federation.preview, task))
-        federation.learn(task, federation.shards(task, images, owners), trace)
-        trained = time.perf_counter()
-        accuracy = evaluator.score(task, federation.predictor, final=task is tasks[-1])
-        seconds["training"] += trained - started
-        seconds["evaluation"] += time.perf_counter() - trained
-        log.info("%s: task %d of %d, %.2f%%", job.name, task.index + 1, split.tasks, accuracy)
-
-    held = np.zeros((split.clients, len(store.classes)), dtype=np.int32)
-    np.add.at(held, (owners[~store.is_test], store.labels[~store.is_test]), 1)
-    arrays = evaluator.arrays | {"partition": held[:, list(tasks[-1].seen)]}
-    FORMAT.write_arrays(job.output(results).with_name(ARRAYS), arrays)
-    Record(
-        key=job.key,
-        run=job.model_dump(mode="json"),
-        data={
-            **{name: store.manifest[name] for name in DATA_FACTS},
-            "classes_seen": [len(task.seen) for task in tasks],
-        },
-        counts=evaluator.counts,
-        exchanges=federation.log,
-        memory={
-            "peak_bytes": federation.peak_memory,
-            "kind": "cuda allocator" if device.type == "cuda" else "resident",
-        },
-        seconds=seconds,
-        environment=environment,
-    ).write(job.output(results))
+    with Keeper(job.output(results).with_name(CHECKPOINT)) as keeper:
+        training = Training(job, results, keeper)
+        first, rounds = training.resume()
+        for task in training.tasks[first:]:
+            training.learn(task, rounds if task.index == first else 0)
+        training.write(job.output(results))
 
 
-def _environment(backbone: Backbone) -> dict[str, Any]:
-    return {
-        "device": device_name(backbone.device),
-        "precision": "bfloat16" if backbone.bfloat16 else "float32",
-        "python": platform.python_version(),
-        "libraries": {name: version(name) for name in LIBRARIES},
-    }
+class Training:
+    """A federation and its evaluator, which can be saved after any round."""
+
+    def __init__(self, job: Run, results: Path, keeper: Keeper) -> None:
+        self.job, self.keeper, split, device = job, keeper, job.partition, choose_device()
+        backbone = Backbone.load(job.weights.output(results).parent, device, job.mixed_precision)
+        store = Store(job.data.output(results))
+        features = partial(read_features, job.features.output(results)) if job.features else None
+        anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
+        self.images, self.tasks = Images(store, backbone, features), store.tasks(split.tasks)
+        self.owners = read_owners(split.output(results))
+
+        module = importlib.import_module(f"fedduet.methods.{job.method}")
+        stream, settings = store.manifest["stream"], module.Settings(**job.settings)
+        setup = Setup(backbone, store.classes, split.clients, split.tasks, anchors, stream)
+        self.federation = Federation(module.METHOD, settings, setup, split.seed)
+        self.evaluator = Evaluator(
+            self.images, self.owners, split.clients, job.evaluation, split.seed, module.ABOUT
+        )
+        precision = "bfloat16" if backbone.bfloat16 else "float32"
+        log.info("%s: on %s, in %s", job.name, device_name(device), precision)
+        self.hardware = {"device": [device_name(device)], "precision": [precision]}
+        self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
+
+    def learn(self, task: Task, rounds_done: int) -> None:
+        """The rest of a task, and its scores."""
+        federation, evaluator = self.federation, self.evaluator
+
+        def after_round(round_: int) -> None:
+            evaluator.trace(task, partial(federation.preview, task), round_)
+            self._spent("training")
+            self._reach(task.index, round_ + 1)
+            self._report(task, round_ + 1, f"round {round_ + 1} of {federation.method.rounds}")
+
+        shards = federation.shards(task, self.images, self.owners)
+        federation.learn(task, shards, after_round, rounds_done)
+        self._spent("training")
+        accuracy = evaluator.score(task, federation.predictor, final=task is self.tasks[-1])
+        self._spent("evaluation")
+        self._reach(task.index + 1, 0)
+        self._report(task, federation.method.rounds + 1, f"accuracy {accuracy:.2f}%")
+
+    def resume(self) -> tuple[int, int]:
+        """Take up the saved state, if any. Returns the task that is due, and its rounds done."""
+        if (saved := self.keeper.latest()) is None:
+            return 0, 0
+        facts, federation = saved.facts, self.federation
+        federation.restore(saved.states)
+        federation.log, federation.peak_memory = facts["exchanges"], facts["peak_memory"]
+        self.evaluator.counts = [Count(**count) for count in facts["counts"]]
+        self.evaluator.arrays, self.seconds = saved.arrays, facts["seconds"]
+        for name, earlier in facts["hardware"].items():
+            self.hardware[name] = list(dict.fromkeys(earlier + self.hardware[name]))
+        log.info("%s: resuming after %d tasks, %d rounds", self.job.name, saved.task, saved.rounds)
+        return saved.task, saved.rounds
+
+    def write(self, path: Path) -> None:
+        store, federation = self.images.store, self.federation
+        held = np.zeros((len(federation.clients), len(store.classes)), dtype=np.int32)
+        np.add.at(held, (self.owners[~store.is_test], store.labels[~store.is_test]), 1)
+        arrays = self.evaluator.arrays | {"partition": held[:, list(self.tasks[-1].seen)]}
+        FORMAT.write_arrays(path.with_name(ARRAYS), arrays)
+        Record(
+            key=self.job.key,
+            run=self.job.model_dump(mode="json"),
+            data={
+                **{name: store.manifest[name] for name in DATA_FACTS},
+                "classes_seen": [len(task.seen) for task in self.tasks],
+            },
+            counts=self.evaluator.counts,
+            exchanges=federation.log,
+            memory={
+                "peak_bytes": federation.peak_memory,
+                "kind": "cuda allocator" if federation.device.type == "cuda" else "resident",
+            },
+            seconds=self.seconds,
+            environment={
+                **{name: " then ".join(used) for name, used in self.hardware.items()},
+                "python": platform.python_version(),
+                "libraries": {name: version(name) for name in LIBRARIES},
+            },
+        ).write(path)
+
+    def _reach(self, task: int, rounds: int) -> None:
+        facts = {
+            "exchanges": list(self.federation.log),
+            "peak_memory": self.federation.peak_memory,
+            "counts": [vars(count) for count in self.evaluator.counts],
+            "seconds": dict(self.seconds),
+            "hardware": self.hardware,
+        }
+        states, arrays = self.federation.states(), dict(self.evaluator.arrays)
+        self.keeper.offer(Checkpoint(task, rounds, states, arrays, facts))
+
+    def _spent(self, on: str) -> None:
+        self.seconds[on] += (now := time.perf_counter()) - self._clock
+        self._clock = now
+
+    def _report(self, task: Task, steps: int, text: str) -> None:
+        """A task's steps are its rounds and its scoring."""
+        done = (task.index + steps / (self.federation.method.rounds + 1)) / len(self.tasks)
+        place = f"task {task.index + 1} of {len(self.tasks)}"
+        log.info("%s: %s, %s", self.job.name, place, text, extra={"done": done})

@@ -1,6 +1,7 @@
 """An order for one output: the tables and figures in it, planned under one configuration."""
 
 import hashlib
+from contextlib import ExitStack
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -62,9 +63,9 @@ class Order:
         """Write the files from finished jobs, without torch."""
         contents = import_module(self.writer).write(self, Results(self.plan.results))
         paths = outputs(self.plan, self.name)
-        for path, content in zip(paths, contents * 2, strict=True):
-            with atomic(path) as scratch:
-                scratch.write_bytes(content)
+        with ExitStack() as stack:  # the first file, which carries the key, is put in place last
+            for path, content in zip(paths, contents * 2, strict=True):
+                stack.enter_context(atomic(path)).write_bytes(content)
 
 
 def files(name: str) -> list[str]:

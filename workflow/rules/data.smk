@@ -1,4 +1,4 @@
-"""From archives and weights to all that a run reads."""
+# From archives and weights to all that a run reads.
 
 
 rule download:
@@ -10,8 +10,10 @@ rule download:
     log:
         "results/logs/download/{name}-{key}.log",
     localrule: True
+    conda:
+        ENVIRONMENT
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -24,9 +26,14 @@ rule prepare:
         "results/store/images/{dataset}/{key}/manifest.json",
     log:
         "results/logs/prepare/{dataset}-{key}.log",
+    conda:
+        ENVIRONMENT
     threads: THREADS
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -40,8 +47,10 @@ rule partition:
     log:
         "results/logs/partition/{key}.log",
     localrule: True
+    conda:
+        ENVIRONMENT
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -55,8 +64,10 @@ rule backbone:
     log:
         "results/logs/backbone/{key}.log",
     localrule: True
+    conda:
+        ENVIRONMENT
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -69,8 +80,13 @@ rule pretrain:
         "results/store/pretrained/{key}/open_clip_config.json",
     log:
         "results/logs/pretrain/{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -83,8 +99,13 @@ rule prune:
         "results/store/pruned/{key}/open_clip_config.json",
     log:
         "results/logs/prune/{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -97,8 +118,13 @@ rule anchors:
         "results/store/anchors/{key}/anchors.npz",
     log:
         "results/logs/anchors/{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -111,10 +137,14 @@ rule features:
         "results/store/features/{key}/manifest.json",
     log:
         "results/logs/features/{key}.log",
+    conda:
+        ENVIRONMENT
     threads: THREADS
     resources:
         gpu=GPUS,
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD

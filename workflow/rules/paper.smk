@@ -1,4 +1,4 @@
-"""From run records to tables, figures, the report and the PDF: one rule for each."""
+# From run records to tables, figures, the report and the PDF: one rule for each.
 
 
 def order_inputs(name):
@@ -32,5 +32,9 @@ for name in NAMES:
         log:
             f"results/logs/{name}.log",
         localrule: True
+        conda:
+            ENVIRONMENT
+        params:
+            command=lambda wildcards, input: [*FEDDUET, "render", input[0]],
         shell:
-            "{FEDDUET} render {input[0]:q} 2>&1 | tee {log:q}"
+            "{params.command:q} --log {log:q}"

@@ -1,15 +1,16 @@
-"""Validates the configuration and plans the jobs, so that a rule can find its job by key."""
+# Validates the configuration and plans the jobs, so that a rule can find its job by key.
 
 import os
-import shlex
 import shutil
 import sys
 from functools import cache
 
 from snakemake.exceptions import WorkflowError
+from snakemake.settings.types import DeploymentMethod
 
 sys.path.insert(0, workflow.basedir)
 
+from fedduet import gpus, workload
 from fedduet.errors import UserError
 from fedduet.handover import as_json, order_file, place_order
 from fedduet.paper.order import NAMES, Order, files, outputs
@@ -27,14 +28,16 @@ if workflow.is_main_process:
 
 THREADS = PLAN.config.threads
 GPUS = int(PLAN.config.device != "cpu")
+if "gpu" not in workflow.global_resources and (present := gpus.visible()):
+    workflow.register_resource("gpu", len(present))
 
+ENVIRONMENT = Path(workflow.basedir) / "envs" / "environment.yaml"
+IN_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
 # Jobs run the code beside this Snakefile, which is the code that their keys were made from.
 PATHS = os.pathsep.join(filter(None, [str(workflow.basedir), os.getenv("PYTHONPATH")]))
-FEDDUET = shlex.join(["env", f"PYTHONPATH={PATHS}", sys.executable, "-P", "-m", "fedduet"])
-BUILD = (
-    "{FEDDUET} build {params.job:q} --device {PLAN.config.device} --threads {threads}"
-    " 2>&1 | tee {log:q}"
-)
+PYTHON = "python" if IN_CONDA else sys.executable
+FEDDUET = ["env", f"PYTHONPATH={PATHS}", PYTHON, "-P", "-m", "fedduet"]
+BUILD = "exec {params.command:q} --threads {threads} --log {log:q}"
 
 
 wildcard_constraints:
@@ -67,8 +70,16 @@ def planned(wildcards):
     return PLAN.jobs[wildcards.key]
 
 
-def job_json(wildcards):
-    return as_json(planned(wildcards))
+def command(wildcards):
+    return [*FEDDUET, "build", as_json(planned(wildcards)), "--device", PLAN.config.device]
+
+
+def minutes(wildcards, attempt):
+    return workload.minutes(planned(wildcards)) * attempt
+
+
+def megabytes(wildcards, attempt):
+    return workload.megabytes(planned(wildcards)) * attempt
 
 
 def job_inputs(wildcards):

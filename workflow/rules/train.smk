@@ -1,4 +1,4 @@
-"""From a partition and a backbone to a run record."""
+# From a partition and a backbone to a run record.
 
 
 rule train:
@@ -9,11 +9,15 @@ rule train:
         "results/runs/{method}/{setting}/{key}/record.json",
     log:
         "results/logs/train/{method}/{setting}-{key}.log",
+    conda:
+        ENVIRONMENT
     threads: THREADS
     resources:
         gpu=GPUS,
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD
 
@@ -26,10 +30,14 @@ rule invert:
         "results/inversions/{key}/pictures.npz",
     log:
         "results/logs/invert/{key}.log",
+    conda:
+        ENVIRONMENT
     threads: THREADS
     resources:
         gpu=GPUS,
+        mem_mb=megabytes,
+        runtime=minutes,
     params:
-        job=job_json,
+        command=command,
     shell:
         BUILD

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Source, by_folder, official
+from fedduet.data.source import PHOTO_SIDE, Contents, Size, Source, by_folder, official
 from fedduet.data.tars import members
 from fedduet.seeds import derive
 
 SOURCE = Source(
     label="Caltech101",
+    size=Size(101, 3030, 5647, download_mb=137),
     side=PHOTO_SIDE,
     archives=official(
         "https://data.caltech.edu/records/mzrjq-6wc02/files/",

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fedduet.data.jobs import Archive
-from fedduet.data.source import Contents, Entry, Source, png
+from fedduet.data.source import Contents, Entry, Size, Source, png
+from fedduet.data.tars import refuse_escapes
 
 # fmt: off
 CLASS_ORDER = (
@@ -23,6 +24,7 @@ CLASS_ORDER = (
 
 SOURCE = Source(
     label="CIFAR-100",
+    size=Size(100, 50_000, 10_000, download_mb=169, image_kb=2.4),
     archives=(
         Archive(
             name="cifar-100-python.tar.gz",
@@ -56,6 +58,7 @@ class _ArraysOnly(pickle.Unpickler):
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
     with tarfile.open(path) as archive:
+        refuse_escapes(archive)
         meta, train, test = (_load(archive, part) for part in ("meta", "train", "test"))
     classes = [name.replace("_", " ") for name in meta["fine_label_names"]]
     yield Contents(classes, _entries(train), _entries(test))

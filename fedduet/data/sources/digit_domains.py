@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from fedduet.data.source import Contents, Entry, Source
+from fedduet.data.source import Contents, Entry, Size, Source
 from fedduet.data.sources import digits
 from fedduet.data.sources._styles import STYLES, restyled
 
 SOURCE = Source(
     label="Restyled digit pairs",
+    size=Size(20, 12_000, 6000, image_kb=0.3),
     archives=(),
     stream="domain",
     parts={style: style.capitalize() for style in STYLES},

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from fedduet.data.source import Contents, Entry, Source
+from fedduet.data.source import Contents, Entry, Size, Source
 from fedduet.data.sources import digits
 from fedduet.data.sources._styles import STYLES, restyled
 
 SOURCE = Source(
     label="Five sets of digit pairs",
+    size=Size(100, 10_000, 5000, image_kb=0.3),
     archives=(),
     stream="task",
     parts={style: style.capitalize() for style in list(STYLES)[:5]},

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from fedduet.data.source import Contents, Entry, Source, png
+from fedduet.data.source import Contents, Entry, Size, Source, png
 from fedduet.seeds import derive
 
 CLASSES = [f"{number:02}" for number in range(100)]
@@ -18,6 +18,7 @@ PER_CLASS = {"train": 100, "test": 50}
 
 SOURCE = Source(
     label="Digit pairs",
+    size=Size(100, 10_000, 5000, image_kb=0.3),
     archives=(),
     class_order=tuple(derive("digit order").permutation(100).tolist()),
 )

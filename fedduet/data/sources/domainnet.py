@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Source, official
+from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Size, Source, official
 from fedduet.data.tars import lines
 
 DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
@@ -65,6 +65,7 @@ CHECKSUMS = {
 
 SOURCE = Source(
     label="DomainNet",
+    size=Size(345, 409_832, 176_743, download_mb=18_469),
     archives=official("https://csr.bu.edu/ftp/visda/2019/multi-source/", CHECKSUMS),
     stream="domain",
     parts={domain: domain.capitalize() for domain in DOMAINS},

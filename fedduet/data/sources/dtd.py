@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Source, by_folder, official
+from fedduet.data.source import PHOTO_SIDE, Contents, Size, Source, by_folder, official
 from fedduet.data.tars import lines, members
 
 SOURCE = Source(
     label="DTD",
+    size=Size(47, 3760, 1880, download_mb=625),
     side=PHOTO_SIDE,
     archives=official(
         "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/",

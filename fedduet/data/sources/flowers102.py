@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Source, official
+from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Size, Source, official
 from fedduet.data.tars import members
 
 SOURCE = Source(
     label="Flowers102",
+    size=Size(102, 2040, 6149, download_mb=345),
     side=PHOTO_SIDE,
     archives=official(
         "https://www.robots.ox.ac.uk/~vgg/data/flowers/102/",

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Source, by_folder, official
+from fedduet.data.source import PHOTO_SIDE, Contents, Size, Source, by_folder, official
 from fedduet.data.tars import lines, members
 
 SOURCE = Source(
     label="Food101",
+    size=Size(101, 75_750, 25_250, download_mb=4996),
     side=PHOTO_SIDE,
     archives=official(
         "https://data.vision.ee.ethz.ch/cvl/",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Source
+from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Size, Source
 from fedduet.data.sources import caltech101, dtd, flowers102, food101, oxfordpets
 
 MEMBERS = {
@@ -17,6 +17,7 @@ MEMBERS = {
 
 SOURCE = Source(
     label="Five fine-grained datasets",
+    size=Size(*(sum(module.SOURCE.size[i] for module in MEMBERS.values()) for i in range(4))),
     archives=tuple(archive for module in MEMBERS.values() for archive in module.SOURCE.archives),
     stream="task",
     parts={name: module.SOURCE.label for name, module in MEMBERS.items()},

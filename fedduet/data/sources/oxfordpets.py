@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Source, official
+from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Size, Source, official
 from fedduet.data.tars import lines, members
 
 SOURCE = Source(
     label="Oxford Pets",
+    size=Size(37, 3680, 3669, download_mb=811),
     side=PHOTO_SIDE,
     archives=official(
         "https://thor.robots.ox.ac.uk/~vgg/data/pets/",

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from fedduet.data.jobs import Archive
-from fedduet.data.source import Contents, Entry, Source
+from fedduet.data.source import Contents, Entry, Size, Source
 
 # fmt: off
 CLASS_ORDER = (
@@ -30,6 +30,7 @@ CLASS_ORDER = (
 
 SOURCE = Source(
     label="Tiny-ImageNet",
+    size=Size(200, 100_000, 10_000, download_mb=248, image_kb=2),
     archives=(
         Archive(
             name="tiny-imagenet-200.zip",

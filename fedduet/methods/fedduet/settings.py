@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from fedduet.federation.settings import BelowOne, Share, TrainSettings
 
@@ -20,7 +27,7 @@ class ClientSettings(TrainSettings):
     switch: Share = 0.5
     """The share of a task's rounds in the first stage, rounded down, and one at least."""
 
-    experts: PositiveInt = 8
+    experts: int = Field(8, gt=0, le=256)
     """E."""
     top_k: PositiveInt = 2
     bottleneck: PositiveInt | None = None
@@ -40,8 +47,8 @@ class ClientSettings(TrainSettings):
 
     random_context: PositiveInt | None = None
     """Start the local prompt as so many N(0, 0.02²) vectors. None: as "a photo of a"."""
-    pool_size: PositiveInt = 64
-    """K."""
+    pool_size: int = Field(64, gt=0, le=1000)
+    """K. The anchors cluster 1,000 class names."""
     pool_start: Literal["kmeans", "normal", "uniform"] = "kmeans"
     dispatched: PositiveInt = 8
     local_weight: Share = 0.5

@@ -8,18 +8,12 @@ latency-wait: 60
 keep-going: true
 rerun-incomplete: true
 retries: 2
+slurm-requeue: true
 # sacct hangs on cancelled jobs, and where accounting is off.
 slurm-status-command: squeue
 
-# Add your site's slurm_account and slurm_partition here.
+# Your site's partition and account. Each rule asks for its own GPU, time and memory.
 default-resources:
-  mem_mb: 8000 * attempt
-  runtime: 60 * attempt
-set-resources:
-  prepare:
-    runtime: 240 * attempt
-  features:
-    runtime: 240 * attempt
-  train:
-    mem_mb: 32000 * attempt
-    runtime: 360 * attempt
+  # slurm_partition: gpu
+  # slurm_account: my_project
+  mem_mb: 8000

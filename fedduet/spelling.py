@@ -1,0 +1,80 @@
+"""Reading a configuration as people write it: `Fed-Duet`, `CIFAR-100`, `β=0.1`, `a,b`."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from fedduet.data.source import PACKAGE, source
+from fedduet.errors import UserError
+from fedduet.registry import declaration, method_names
+from fedduet.source_code import submodules
+
+
+def respelt(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With the project's own names. What cannot be read is left for validation to refuse."""
+    config = _nulls(config)
+    for key in ("preset", "device", "optimisers", "evaluation"):
+        if key in config:
+            config[key] = _lower(config[key])
+    lists: dict[str, Callable[[str], str]] = {
+        "methods": row_name,
+        "datasets": dataset_name,
+        "partitions": _partition,
+        "tasks": str,
+        "seeds": str,
+    }
+    for key, spell in lists.items():
+        if isinstance(config.get(key), str):
+            config[key] = config[key].split(",")
+        if isinstance(items := config.get(key), list | tuple):
+            config[key] = [spell(item.strip()) if isinstance(item, str) else item for item in items]
+    if isinstance(settings := config.get("settings", {}) or {}, Mapping):
+        named = {method_name(str(name)): own or {} for name, own in settings.items()}
+        if len(named) < len(settings):
+            raise UserError(f"settings: one method is listed twice in {', '.join(settings)}.")
+        config["settings"] = named
+    return config
+
+
+def row_name(text: str) -> str:
+    method, colon, variant = text.partition(":")
+    if (method := method_name(method)) in method_names():
+        variant = _match(variant, declaration(method).about.variants, str)
+    return method + colon + variant
+
+
+def method_name(text: str) -> str:
+    return _match(text, method_names(), lambda name: declaration(name).about.label)
+
+
+def dataset_name(text: str) -> str:
+    return _match(text, submodules(PACKAGE), lambda name: source(name).label)
+
+
+def _match(text: str, names: Iterable[str], label: Callable[[str], str]) -> str:
+    """The one name, or else the one label, that equals `text` but for case and punctuation."""
+    if text in names:
+        return text
+    for spelling in (str, label):
+        if len(found := [name for name in names if _bare(spelling(name)) == _bare(text)]) == 1:
+            return found[0]
+    return text
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.casefold())
+
+
+def _partition(text: str) -> str:
+    return re.sub(r"^(?:beta|β)[\s=_]*", "beta", text.lower())
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _nulls(value: Any) -> Any:
+    """Snakemake's --config leaves `null` a string."""
+    if isinstance(value, Mapping):
+        return {key: _nulls(item) for key, item in value.items()}
+    return None if value in ("null", "None") else value

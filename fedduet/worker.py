@@ -1,0 +1,64 @@
+"""One job in a process of its own: its device, its threads, and its end on a signal."""
+
+import gc
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from types import FrameType
+
+from fedduet import source_code
+from fedduet.attempt import Attempt
+from fedduet.backbone.jobs import Features
+from fedduet.errors import Stopped
+from fedduet.evaluation.jobs import Inversion
+from fedduet.federation.jobs import Run
+from fedduet.files import remove_scratch
+from fedduet.gpus import own_gpu
+from fedduet.handover import as_json, read_job
+from fedduet.job import Job
+
+ON_DEVICE = (Features, Run, Inversion)
+THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def work(planned: str, results: Path, device: str, threads: int | None, log: Path | None) -> None:
+    """Build a job that was handed over as JSON."""
+    job = read_job(planned)
+    # torch reads the environment when the job's code imports it.
+    if device != "auto":
+        os.environ["FEDDUET_DEVICE"] = device
+    os.environ.update(dict.fromkeys(THREAD_POOLS, str(threads)) if threads else {})
+    any_gpu = isinstance(job, ON_DEVICE) and os.getenv("FEDDUET_DEVICE", "auto") in ("auto", "cuda")
+    signal.signal(signal.SIGTERM, _stop)
+    remove_scratch(job.output(results).parent)
+    with own_gpu() if any_gpu else nullcontext(), Attempt(job.output(results), log):
+        # Importing torch makes millions of lasting objects, which the collector would rescan.
+        gc.set_threshold(200_000)
+        for module in job.modules():
+            importlib.import_module(module)
+        if source_code.reread():  # while the job waited or imported
+            read_job(planned)
+        job.build(results)
+    gc.freeze()
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_IGN)  # SLURM repeats it, which would cut the checkpoint short
+    raise Stopped("stopped by SIGTERM. Call again to resume.")
+
+
+def ensure_apart(job: Job, results: Path, device: str, threads: int) -> None:
+    """`Job.ensure` with a process for each job, so that no run counts another's memory."""
+    if job.output(results).exists():
+        return
+    for needed in job.inputs():
+        ensure_apart(needed, results, device, threads)
+    log = results / "logs" / type(job).__name__.lower() / f"{job.key}.log"
+    options = {"results": results, "device": device, "threads": threads, "log": log}
+    command = [sys.executable, "-m", "fedduet", "build", as_json(job)]
+    if status := subprocess.call(command + [f"--{k}={v}" for k, v in options.items()]):
+        sys.exit(status)

@@ -1,0 +1,31 @@
+"""The body of a process that builds a run and signals itself part-way."""
+
+import math
+import os
+
+import torch
+
+from fedduet.backbone.clip import tokenizer
+from fedduet.cli import main
+from fedduet.federation import checkpoint, train
+from fedduet.handover import as_json
+from fedduet.plan import Plan
+
+# Slow steps, taken once for all the processes forked from this one.
+tokenizer()
+torch.optim.SGD([torch.zeros(1)])
+Plan({}).run("fedduet", "digit_domains", "iid", 2, 0)
+
+
+def build_and_signal(run, results, number=None, at=None, overhead=math.inf):
+    """The signal comes when the clients of round `at` = (task, round) have all done their work."""
+    torch.set_num_threads(1)
+    checkpoint.OVERHEAD, exchange = overhead, train.Federation._exchange
+
+    def signalling(self, kind, task, round_, *rest):
+        exchange(self, kind, task, round_, *rest)
+        if (task.index, round_) == at:
+            os.kill(os.getpid(), number)
+
+    train.Federation._exchange = signalling
+    main(["build", as_json(run), f"--results={results}", "--device=cpu"])
