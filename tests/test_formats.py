@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fedduet.attempt import standing
 from fedduet.backbone.anchors import read_anchors
 from fedduet.backbone.features import read_features
 from fedduet.data.partition import read_owners
@@ -12,6 +13,7 @@ from fedduet.data.store import Store
 from fedduet.errors import UserError
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import accuracies
+from fedduet.federation.checkpoint import Checkpoint
 from fedduet.federation.record import Record
 from fedduet.files import atomic
 from fedduet.paper.measures import METRICS, Stored
@@ -29,6 +31,16 @@ def test_version_1_of_the_record():
     assert METRICS["alignment"].read(run, "round/0") > 0
     assert run.array("final/routing").shape == (2, 6, 8)
     assert run.array("partition").sum() == 400
+
+
+def test_version_1_of_a_stopped_run():
+    saved = Checkpoint.read(V1 / "stopped" / "checkpoint.npz")
+    assert (saved.task, saved.rounds, len(saved.facts["exchanges"])) == (1, 1, 4)
+    assert set(saved.states) == {"server", "client/0", "client/1", "held/0", "held/1"}
+    assert saved.states["server"]["0.weight"].sum().item() == pytest.approx(-4.75241)
+    assert saved.arrays["task/0/image_to_text"].sum() == 50
+    now = standing(V1 / "stopped" / "record.json")
+    assert (now.state, now.done, now.reason[:18]) == ("failed", 2 / 3, "stopped by SIGTERM")
 
 
 def test_version_1_of_the_inversion():
