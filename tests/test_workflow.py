@@ -58,7 +58,7 @@ def test_a_job_has_no_more_threads_than_the_cores_and_a_gpu_to_itself(project):
     shutil.rmtree(project / "results/runs/zeroshot")
     options = ("--cores", "1", "--config", "threads=8", "device=auto", "methods=zeroshot")
     output = snakemake(project, *options, CUDA_VISIBLE_DEVICES="8,9")
-    assert "Provided resources: gpu=2" in output
+    assert re.search(r"Provided resources: gpu=\D*2", output)
     assert "on CPU, 1 threads" in output
     assert "GPU 8.\n" in output
 
@@ -178,7 +178,8 @@ def test_the_report_part_way_starts_no_run(project):
 def test_without_pdflatex_the_pdf_alone_is_left_out(tmp_path):
     tools = tmp_path / "bin"
     tools.mkdir()
-    (tools / "bash").symlink_to(shutil.which("bash"))
+    for tool in ("bash", "which"):
+        (tools / tool).symlink_to(shutil.which(tool))
     output = snakemake(copy_project(tmp_path), "-n", targets=(), PATH=str(tools))
     assert "paper.pdf is left out" in output
     assert "results/report.html" in output

@@ -4,7 +4,10 @@
 def order_inputs(name):
     @cache
     def paths():
-        order = ordered(name)
+        try:
+            order = ordered(name)
+        except UserError as error:  # Snakemake would bury any other exception in a traceback
+            sys.exit(f"fedduet: cannot plan {name}: {error}")
         if workflow.is_main_process:
             place_order(order)
         return [order_file(order), *(job.output(RESULTS) for job in order.jobs.values())]

@@ -47,10 +47,7 @@ wildcard_constraints:
 @cache
 def ordered(name):
     """Planned on demand, so that one table does not depend on the data or settings of another."""
-    try:
-        return Order(PLAN, name)
-    except UserError as error:
-        raise WorkflowError(f"cannot plan {name}: {error}") from None
+    return Order(PLAN, name)
 
 
 def planned(wildcards):
@@ -60,8 +57,8 @@ def planned(wildcards):
         if wildcards.key not in PLAN.jobs:
             try:
                 ordered(name)
-            except WorkflowError as error:
-                failures.append(error)
+            except UserError as error:
+                failures.append(f"cannot plan {name}: {error}")
     if wildcards.key not in PLAN.jobs:
         raise WorkflowError(
             f"no job has the key {wildcards.key}: the code or the configuration has changed.",
