@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from functools import reduce
@@ -16,7 +15,9 @@ from fedduet.config import read_yaml
 from fedduet.console import logging_to
 from fedduet.errors import UserError
 from fedduet.files import write_text
+from fedduet.forecast import Forecast
 from fedduet.handover import read_order
+from fedduet.job import Job
 from fedduet.paper.measures import Results
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
@@ -24,7 +25,7 @@ from fedduet.registry import declaration, method_names
 from fedduet.repair import set_aside
 from fedduet.spelling import method_name
 from fedduet.status import describe
-from fedduet.worker import ensure_apart, work
+from fedduet.worker import compute_with, ensure_apart, local_threads, work
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -79,19 +80,31 @@ def _merged(below: Any, above: Any) -> Any:
 def _make(options: argparse.Namespace) -> None:
     plan = _plan(options)
     orders = [Order(plan, name) for name in options.names]
-    threads = min(plan.config.threads, os.cpu_count() or 1)
     for order in orders:
         set_aside(order.jobs.values(), options.results)
         for job in order.jobs.values():
-            ensure_apart(job, options.results, plan.config.device, threads)
+            ensure_apart(job, options.results, plan.config)
         order.publish()
         print(options.results / order.files[0])
 
 
+def _jobs(plan: Plan, names: list[str]) -> list[Job]:
+    return list(
+        {key: job for name in names for key, job in Order(plan, name).jobs.items()}.values()
+    )
+
+
 def _status(options: argparse.Namespace) -> None:
+    print(describe(_jobs(_plan(options), options.names), options.results))
+
+
+def _forecast(options: argparse.Namespace) -> None:
     plan = _plan(options)
-    jobs = {key: job for name in options.names for key, job in Order(plan, name).jobs.items()}
-    print(describe(jobs.values(), options.results))
+    forecast = Forecast(_jobs(plan, options.names), options.results)
+    print(forecast.needs(), flush=True)
+    if options.timing and forecast.runs:
+        compute_with(plan.config.device, local_threads(plan.config), plan.config.compile)
+        print(forecast.time())
 
 
 def _report(options: argparse.Namespace) -> None:
@@ -103,7 +116,8 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _build(options: argparse.Namespace) -> None:
-    work(options.job, options.results, options.device, options.threads, options.log)
+    compute_with(options.device, options.threads, options.compile)
+    work(options.job, options.results, options.log)
 
 
 def _render(options: argparse.Namespace) -> None:
@@ -152,6 +166,15 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("names", nargs="*", default=["report"], **targets)
     status.set_defaults(command=_status)
 
+    plan = commands.add_parser(
+        "plan", parents=[planned], help="the runs, downloads, disk and time that targets still need"
+    )
+    plan.add_argument("names", nargs="*", default=["report"], **targets)
+    plan.add_argument(
+        "--no-timing", dest="timing", action="store_false", help="for a host without the device"
+    )
+    plan.set_defaults(command=_forecast)
+
     report = commands.add_parser(
         "report", parents=[planned], help="write partial.html from the runs that have finished"
     )
@@ -164,6 +187,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("job", metavar="JSON", help="as `snakemake --printshellcmds` shows it")
     build.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     build.add_argument("--threads", type=int)
+    build.add_argument("--compile", action="store_true", help="use torch.compile")
     build.set_defaults(command=_build)
 
     write = commands.add_parser("render", parents=[logged], help="write a planned table or figure")

@@ -97,7 +97,9 @@ class Config(Value):
     settings: dict[str, dict[str, Any]] = Field({})
     """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
     mixed_precision: bool = True
-    """Run the towers in bfloat16 on a GPU that has it."""
+    """On a GPU, run the towers in bfloat16, or in float16 where it lacks that."""
+    compile: bool = False
+    """Pass the towers' blocks through torch.compile."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
     threads: Few = 4

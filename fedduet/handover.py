@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Pruned, Weights
+from fedduet.config import Config
 from fedduet.data.jobs import Archive, Data, Partition
 from fedduet.errors import UserError
 from fedduet.evaluation.jobs import Inversion
@@ -22,6 +23,11 @@ JOBS = (Archive, Data, Partition, Weights, DemoWeights, Pruned, Features, Anchor
 def as_json(job: Job) -> str:
     fields = job.model_dump(mode="json")
     return json.dumps({"kind": type(job).__name__, "key": job.key, "fields": fields})
+
+
+def build_options(config: Config) -> list[str]:
+    """The keys that say how to compute, and so are in no job."""
+    return [f"--device={config.device}", *["--compile"] * config.compile]
 
 
 def read_job(text: str) -> Job:

@@ -13,25 +13,31 @@ from types import FrameType
 from fedduet import source_code
 from fedduet.attempt import Attempt
 from fedduet.backbone.jobs import Features
+from fedduet.config import Config
 from fedduet.errors import Stopped
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.files import remove_scratch
 from fedduet.gpus import own_gpu
-from fedduet.handover import as_json, read_job
+from fedduet.handover import as_json, build_options, read_job
 from fedduet.job import Job
 
 ON_DEVICE = (Features, Run, Inversion)
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def work(planned: str, results: Path, device: str, threads: int | None, log: Path | None) -> None:
-    """Build a job that was handed over as JSON."""
-    job = read_job(planned)
-    # torch reads the environment when the job's code imports it.
+def compute_with(device: str, threads: int | None, compiled: bool) -> None:
+    """Call this before torch is imported, which reads the environment."""
     if device != "auto":
         os.environ["FEDDUET_DEVICE"] = device
+    if compiled:
+        os.environ["FEDDUET_COMPILE"] = "1"
     os.environ.update(dict.fromkeys(THREAD_POOLS, str(threads)) if threads else {})
+
+
+def work(planned: str, results: Path, log: Path | None) -> None:
+    """Build a job that was handed over as JSON."""
+    job = read_job(planned)
     any_gpu = isinstance(job, ON_DEVICE) and os.getenv("FEDDUET_DEVICE", "auto") in ("auto", "cuda")
     signal.signal(signal.SIGTERM, _stop)
     remove_scratch(job.output(results).parent)
@@ -51,14 +57,18 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise Stopped("stopped by SIGTERM. Call again to resume.")
 
 
-def ensure_apart(job: Job, results: Path, device: str, threads: int) -> None:
+def local_threads(config: Config) -> int:
+    return min(config.threads, os.cpu_count() or 1)
+
+
+def ensure_apart(job: Job, results: Path, config: Config) -> None:
     """`Job.ensure` with a process for each job, so that no run counts another's memory."""
     if job.output(results).exists():
         return
     for needed in job.inputs():
-        ensure_apart(needed, results, device, threads)
+        ensure_apart(needed, results, config)
     log = results / "logs" / type(job).__name__.lower() / f"{job.key}.log"
-    options = {"results": results, "device": device, "threads": threads, "log": log}
-    command = [sys.executable, "-m", "fedduet", "build", as_json(job)]
+    options = {"results": results, "threads": local_threads(config), "log": log}
+    command = [sys.executable, "-m", "fedduet", "build", as_json(job), *build_options(config)]
     if status := subprocess.call(command + [f"--{k}={v}" for k, v in options.items()]):
         sys.exit(status)

@@ -49,6 +49,11 @@ def workload(run: Run) -> Workload:
     return Workload(train * uses * ("rounds" in settings), test * scorings)
 
 
+def task_classes(run: Run) -> float:
+    origin = source(run.data.name)
+    return origin.size.classes / (1 if origin.stream == "domain" else run.partition.tasks)
+
+
 def minutes(job: Job) -> int:
     passes = 0.0
     if isinstance(job, Run):

@@ -13,6 +13,11 @@ from tests.world import ARCHITECTURE, World, tiny_model
 torch.set_num_threads(min(2, torch.get_num_threads()))  # more only slow the tiny models down
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 def need(present, reason):
     """Skip a test whose input is absent. CI sets FEDDUET_NO_SKIPS, and so fails instead."""
     if not present:

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from open_clip.transformer import QuickGELU
 from torch import Tensor
+
+Prefix = tuple[Tensor, Tensor]
+Step = Callable[..., tuple[Tensor, Tensor]]
+QUICK_GELU = 1.702
 
 
 @dataclass(frozen=True)
@@ -17,11 +23,36 @@ class Attached:
     """(block, h [B, L, W], h at the readout token [B, W]) -> a term added beside the MLP."""
     tokens: Mapping[int, Tensor] = field(default_factory=dict)
     """Tokens [B, n, W] that join the image sequence at a block's input, and stay."""
-    prefixes: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    prefixes: Mapping[int, Prefix] = field(default_factory=dict)
     """Extra keys and values [B, n, W] for one image block's attention, already projected."""
 
 
 NOTHING = Attached()
+
+
+def block_step(
+    block: Any,
+    x: Tensor,
+    prefix: Prefix | None = None,
+    ends: Tensor | None = None,
+    last: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """x [B, L, W] -> h after the attention, and h + MLP(LN(h)).
+
+    Texts come with `ends`, and attend causally. Nothing reads the other tokens after the `last`
+    block, so that one returns the readout token alone, as [B, 1, W].
+    """
+    attended = _attend(block.attn, block.ln_1(x), prefix, ends, last)
+    h = (_readout(x, ends) if last else x) + block.ls_1(attended)
+    return h, h + block.ls_2(_mlp(block.mlp, block.ln_2(h)))
+
+
+@cache
+def compiled_step() -> Step:
+    """All blocks share their compiled graphs, and these hold no randomness."""
+    torch._dynamo.config.recompile_limit = 64  # towers × gradients × prefixes × a batch of one
+    torch._functorch.config.donated_buffer = False  # FedKNOW goes backward through a graph twice
+    return torch.compile(block_step, dynamic=True)
 
 
 def run_blocks(
@@ -31,36 +62,53 @@ def run_blocks(
     *,
     start: int = 0,
     ends: Tensor | None = None,
-    mask: Tensor | None = None,
+    step: Step = block_step,
 ) -> Tensor:
     """x [B, L, W] -> the readout token after the last block [B, W].
 
     A text is read at its position in `ends`, and an image at its class token.
     """
-
-    def readout(h: Tensor) -> Tensor:
-        return h[:, 0] if ends is None else h.take_along_dim(ends[:, None, None], dim=1)[:, 0]
-
     for i in range(start, len(blocks)):
-        block = blocks[i]
         if i in attached.tokens:
             # Attention ignores order, so appending equals prepending and leaves the class token.
             x = torch.cat([x, attached.tokens[i].to(x.dtype)], dim=1)
-        if i in attached.prefixes:
-            attended = _attend_with_prefix(block.attn, block.ln_1(x), *attached.prefixes[i])
-        else:
-            attended = block.attention(block.ln_1(x), attn_mask=mask)
-        h = x + block.ls_1(attended)
-        if last := i == len(blocks) - 1:
-            h = readout(h)[:, None]  # nothing reads the other tokens again
-        x = h + block.ls_2(block.mlp(block.ln_2(h)))
+        last = i == len(blocks) - 1
+        h, x = step(blocks[i], x, attached.prefixes.get(i), ends, last)
         if attached.beside:
-            x = x + attached.beside(i, h, h[:, 0] if last else readout(h))
+            x = x + attached.beside(i, h, (h if last else _readout(h, ends))[:, 0])
     return x[:, 0]
 
 
-def _attend_with_prefix(attention: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    q, k, v = F.linear(x, attention.in_proj_weight, attention.in_proj_bias).chunk(3, dim=-1)
-    k, v = torch.cat([keys.to(k.dtype), k], dim=1), torch.cat([values.to(v.dtype), v], dim=1)
+def _readout(x: Tensor, ends: Tensor | None) -> Tensor:
+    return x[:, :1] if ends is None else x.take_along_dim(ends[:, None, None], dim=1)
+
+
+def _attend(
+    attention: Any, x: Tensor, prefix: Prefix | None, ends: Tensor | None, last: bool
+) -> Tensor:
+    weight, bias, width = attention.in_proj_weight, attention.in_proj_bias, x.shape[-1]
+    if last:
+        q = F.linear(_readout(x, ends), weight[:width], bias[:width])
+        k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
+    else:
+        q, k, v = F.linear(x, weight, bias).chunk(3, dim=-1)
+    if prefix:
+        k, v = (torch.cat([p.to(own.dtype), own], 1) for p, own in zip(prefix, (k, v), strict=True))
+    visible = None
+    if last and ends is not None:
+        visible = (torch.arange(x.shape[1], device=x.device) <= ends[:, None])[:, None, None]
     q, k, v = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
-    return attention.out_proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+    causal = ends is not None and not last
+    attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal)
+    return attention.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+def _mlp(mlp: Any, x: Tensor) -> Tensor:
+    if not isinstance(mlp.gelu, QuickGELU):
+        return mlp(x)
+    # z·σ(cz) = silu(cz) / c. With c folded into the two products, one pass over the widest tensor
+    # replaces three, and the backward pass keeps one copy of it instead of two.
+    up, down, c = mlp.c_fc, mlp.c_proj, QUICK_GELU
+    hidden = torch.addmm(up.bias, x.flatten(0, 1), up.weight.T, beta=c, alpha=c)
+    hidden = F.silu(hidden, inplace=not hidden.requires_grad)
+    return torch.addmm(down.bias, hidden, down.weight.T, alpha=1 / c).view(x.shape)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedduet.backbone.blocks import NOTHING, Attached, run_blocks
+from fedduet.backbone.blocks import NOTHING, Attached, block_step, compiled_step, run_blocks
+from fedduet.backbone.device import compiling, half_precision
 from fedduet.errors import UserError
 
 PHOTO = "a photo of a"
@@ -35,18 +36,15 @@ def tokenizer() -> Any:
 class Backbone:
     """Both towers, frozen unless a method unfreezes `model`.
 
-    With `mixed_precision`, the blocks run in bfloat16 on a GPU that has it. What the towers
-    return is float32 everywhere, so logits and losses keep their precision.
+    With `mixed_precision`, the blocks run in a GPU's 16-bit `precision`. Weights, and what the
+    towers return, are float32 everywhere, so logits and losses keep their precision.
     """
 
     def __init__(self, model: Any, device: torch.device, mixed_precision: bool = False) -> None:
         self.model = model.to(device).eval().requires_grad_(False)
         self.device = device
-        self.bfloat16 = (
-            mixed_precision
-            and device.type == "cuda"
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
+        self.precision = half_precision(device) if mixed_precision else torch.float32
+        self._step = compiled_step() if compiling() else block_step
         self.preprocess: dict[str, Any] = model.visual.preprocess_cfg
         self.embed_dim: int = model.visual.output_dim
         self.image_width: int = model.visual.transformer.width
@@ -82,14 +80,16 @@ class Backbone:
         with self._autocast():
             x = self.model.visual._embeds(pixels)
             for block in self.model.visual.transformer.resblocks[:blocks]:
-                x = block(x)
+                _, x = self._step(block, x)
         return x
 
     def class_token(self, tokens: Tensor, attached: Attached = NOTHING, start: int = 0) -> Tensor:
         """From the tokens entering block `start` to the class token after the last LayerNorm."""
         visual = self.model.visual
         with self._autocast():
-            x = run_blocks(visual.transformer.resblocks, tokens, attached, start=start)
+            x = run_blocks(
+                visual.transformer.resblocks, tokens, attached, start=start, step=self._step
+            )
         return visual.ln_post(x.float())
 
     def project(self, class_token: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Backbone:
         x, means = self.image_tokens(pixels), []
         with self._autocast():
             for block in self.model.visual.transformer.resblocks:
-                x = block(x)
+                _, x = self._step(block, x)
                 means.append(x.float().mean(dim=1))
         class_token = self.model.visual.ln_post(x[:, 0].float())
         sampled = {f"mean{n}": means[self.image_block(n)] for n in SAMPLED_BLOCKS}
@@ -141,7 +141,7 @@ class Backbone:
                 x + model.positional_embedding[:length],
                 attached,
                 ends=names.ends + 1 + between,
-                mask=model.attn_mask[:length, :length],
+                step=self._step,
             )
         x, projection = model.ln_final(x.float()), model.text_projection
         if isinstance(projection, nn.Linear):
@@ -149,5 +149,6 @@ class Backbone:
         return x if projection is None else x @ projection
 
     def _autocast(self) -> torch.autocast:
-        kind = self.device.type if self.bfloat16 else "cpu"
-        return torch.autocast(kind, torch.bfloat16, enabled=self.bfloat16)
+        if self.precision == torch.float32:
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, self.precision)

@@ -1,4 +1,4 @@
-"""Choosing the device, and measuring its memory."""
+"""Choosing the device and how to compute on it, and measuring its memory."""
 
 import os
 import resource
@@ -26,6 +26,19 @@ def choose_device() -> torch.device:
             raise UserError(f"device is {wanted}, but torch sees no such GPU. Set device=cpu.")
         torch.cuda.set_device(device.index or 0)
     return device
+
+
+def half_precision(device: torch.device) -> torch.dtype:
+    """bfloat16, or float16 on a GPU from before it. A CPU keeps float32."""
+    if device.type != "cuda":
+        return torch.float32
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+def compiling() -> bool:
+    """The `compile` key. Like the device it changes only rounding, and so is no field of a job."""
+    return os.environ.get("FEDDUET_COMPILE") == "1"
 
 
 def device_name(device: torch.device) -> str:

@@ -31,14 +31,14 @@ def write_features(manifest: Path, store: Store, backbone: Backbone) -> None:
     widths = {}
     with ExitStack() as stack:
         for start in range(0, count, BATCH):
-            batch = pixels.finish(pixels.load(range(start, min(start + BATCH, count))))
+            rows = range(start, min(start + BATCH, count))
+            held = pixels.held
+            batch = pixels.finish(pixels.load(rows) if held is None else held[start : rows.stop])
             for name, values in backbone.frozen_features(batch).items():
                 if name not in files:
                     scratch = stack.enter_context(atomic(manifest.with_name(f"{name}.bin")))
-                    files[name], widths[name] = (
-                        stack.enter_context(scratch.open("wb")),
-                        values.shape[1],
-                    )
+                    files[name] = stack.enter_context(scratch.open("wb"))
+                    widths[name] = values.shape[1]
                 files[name].write(values.cpu().numpy().astype(FLOAT).tobytes())
     FORMAT.write_json(manifest, {"rows": count, "widths": widths})
 

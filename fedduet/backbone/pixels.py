@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from PIL import Image
 from torch import Tensor
@@ -12,7 +14,8 @@ from torch import Tensor
 from fedduet.backbone.clip import Backbone
 from fedduet.data.store import Store
 
-CACHE_BYTES = 1 << 29
+HELD_BYTES = 2 << 30
+"""The most that a dataset may take in order to be held on the device."""
 
 
 class Pixels:
@@ -20,14 +23,27 @@ class Pixels:
 
     def __init__(self, store: Store, backbone: Backbone) -> None:
         self.store, self.device = store, backbone.device
-        transform = image_transform_v2(PreprocessCfg(**backbone.preprocess), is_train=False)
-        *self._geometry, _, normalise = transform.transforms
+        self._config = PreprocessCfg(**backbone.preprocess)
+        *self._geometry, _, normalise = image_transform_v2(self._config, is_train=False).transforms
         self._size: tuple[int, int] = backbone.model.visual.image_size
         self._mean, self._std = (
             torch.tensor(values, device=self.device)[:, None, None]
             for values in (normalise.mean, normalise.std)
         )
-        self._cache: dict[int, np.ndarray] = {}
+
+    @cached_property
+    def held(self) -> Tensor | None:
+        """The whole store as uint8 [N, S, S, 3] on the device, if it is equal squares that fit."""
+        side = self.store.image(0).width
+        plain_resize = self._size[0] == self._size[1] and self._config.interpolation == "bicubic"
+        if not plain_resize or len(self.store) * 3 * side**2 > HELD_BYTES:
+            return None
+        images = np.empty((len(self.store), side, side, 3), np.uint8)
+        for row in range(len(images)):
+            if (image := self.store.image(row)).size != (side, side):
+                return None
+            images[row] = np.asarray(image)
+        return torch.from_numpy(images).to(self.device)
 
     def load(self, rows: Sequence[int], crop: np.random.Generator | None = None) -> Tensor:
         """uint8 [B, H, W, 3] on the host; with `crop`, a random resized crop of each image."""
@@ -36,20 +52,20 @@ class Pixels:
         return batch.pin_memory() if self.device.type == "cuda" else batch
 
     def finish(self, loaded: Tensor) -> Tensor:
-        """Normalised [B, 3, H, W] on the device."""
-        x = loaded.to(self.device, non_blocking=True).permute(0, 3, 1, 2).contiguous()
-        return (x.float() / 255 - self._mean) / self._std
+        """Loaded or held images -> normalised [B, 3, H, W] on the device."""
+        x = loaded.to(self.device, non_blocking=True).permute(0, 3, 1, 2).contiguous().float()
+        if x.shape[2:] != self._size:
+            # As Pillow does it: across, then down, and each rounded to bytes.
+            for size in ((x.shape[2], self._size[1]), self._size):
+                x = F.interpolate(x, size, mode="bicubic", antialias=True)
+                x = x.add_(0.5).floor_().clamp_(0, 255)
+        return (x / 255 - self._mean) / self._std
 
     def _plain(self, row: int) -> np.ndarray:
-        if row in self._cache:
-            return self._cache[row]
         image = self.store.image(row)
         for step in self._geometry:
             image = step(image)
-        pixels = np.asarray(image)
-        if len(self._cache) * pixels.nbytes < CACHE_BYTES:
-            self._cache[row] = pixels
-        return pixels
+        return np.asarray(image)
 
     def _cropped(self, row: int, rng: np.random.Generator) -> np.ndarray:
         # torchvision's crop draws from the global generator, which a loading thread must not touch.

@@ -51,6 +51,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def device_rows(self) -> Tensor:
+        return torch.from_numpy(self.rows).to(self.device)
+
     @property
     def count(self) -> Tensor:
         """The number of images, ready for a message."""
@@ -100,7 +104,7 @@ class Examples:
 
 
 class Batch:
-    """Pixels are read only when asked for, and then the next batch's load in the background."""
+    """Pixels are read only when asked for: from the device, or in the background a batch ahead."""
 
     def __init__(
         self, examples: Examples, rows: np.ndarray, index: Tensor, crop: np.random.Generator | None
@@ -119,10 +123,13 @@ class Batch:
 
     @cached_property
     def pixels(self) -> Tensor:
+        pixels = self._examples.images.pixels
+        if self._crop is None and pixels.held is not None:
+            return pixels.finish(pixels.held[self._examples.device_rows[self.index]])
         loading = self._load()
         if self.following is not None:
             self.following._load()
-        return self._examples.images.pixels.finish(loading.result())
+        return pixels.finish(loading.result())
 
     def frozen(self, name: str) -> Tensor:
         """One of `Backbone.frozen_features`: from the cache, unless the images are cropped."""

@@ -15,6 +15,7 @@ from fedduet.federation.link import Link, Tap, size
 from fedduet.federation.method import Exchange, Method, Predictor, Setup, Turn
 from fedduet.federation.settings import MethodSettings
 from fedduet.federation.state import Message, State
+from fedduet.federation.uploads import Uploads
 from fedduet.seeds import derive
 
 
@@ -138,7 +139,7 @@ class Federation:
             with seeded(self.device, *purpose) as rng:
                 yield Turn(task, round_, client, rng, notes[client])
 
-        replies = {}
+        uploads = Uploads()
         for client in clients:
             with turn("send", client) as now:
                 message = self._links[client].down(exchange.send(self.server, now))
@@ -146,10 +147,10 @@ class Federation:
             with turn("work", client) as now:
                 reply = exchange.work(self.clients[client], message, shards[client], now)
             self.peak_memory = max(self.peak_memory, peak_memory(self.device))
-            replies[client] = self._links[client].up(reply)
-        if replies:
+            uploads.add(client, self._links[client].up(reply))
+        if replies := uploads.replies():
             with turn("merge", -1) as now:
-                exchange.merge(self.server, dict(sorted(replies.items())), now)
+                exchange.merge(self.server, replies, now)
 
         self.log.append(
             {

@@ -13,7 +13,7 @@ import torch
 
 from fedduet.backbone.anchors import read_anchors
 from fedduet.backbone.clip import Backbone
-from fedduet.backbone.device import choose_device, device_name
+from fedduet.backbone.device import choose_device, compiling, device_name
 from fedduet.backbone.features import read_features
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
@@ -59,7 +59,7 @@ class Training:
         self.evaluator = Evaluator(
             self.images, self.owners, split.clients, job.evaluation, split.seed, module.ABOUT
         )
-        precision = "bfloat16" if backbone.bfloat16 else "float32"
+        precision = str(backbone.precision).removeprefix("torch.") + ", compiled" * compiling()
         log.info("%s: on %s, in %s", job.name, device_name(device), precision)
         self.hardware = {"device": [device_name(device)], "precision": [precision]}
         self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()

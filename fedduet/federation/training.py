@@ -1,12 +1,13 @@
 """Local training: the one optimisation loop that all gradient methods use."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedduet.backbone.clip import Backbone
 from fedduet.errors import UserError
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Turn
@@ -14,6 +15,8 @@ from fedduet.federation.settings import TrainSettings
 
 Losses = dict[str, Tensor]
 """Named terms, already weighted. Their sum is minimised."""
+LOSS_SCALE = 1024.0
+"""Keeps small gradients above float16's range. Each round starts from it, so it is no state."""
 
 
 def fit(
@@ -32,6 +35,8 @@ def fit(
     reading those is the only time that the host waits for the device.
     """
     optimiser = _optimiser(parameters, settings)
+    float16 = shard.images.backbone.precision == torch.float16
+    scaler = torch.amp.GradScaler(shard.device.type, LOSS_SCALE, enabled=float16)
     groups = optimiser.param_groups
     rates = [group["lr"] for group in groups]
     trained = [parameter for group in groups for parameter in group["params"]]
@@ -45,12 +50,14 @@ def fit(
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate * schedule(step, steps, settings.warmup_steps)
             terms = losses(batch)
-            torch.stack(list(terms.values())).sum().backward(inputs=trained)
+            scaler.scale(torch.stack(list(terms.values())).sum()).backward(inputs=trained)
+            scaler.unscale_(optimiser)
             if adjust:
                 adjust(batch)
             if settings.clip_norm:
                 torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm, foreach=True)
-            optimiser.step()
+            scaler.step(optimiser)  # after an overflow it skips the step, and halves the scale
+            scaler.update()
             optimiser.zero_grad()
             sums = {name: sums.get(name, 0) + t.detach() * len(batch) for name, t in terms.items()}
             step, seen = step + 1, seen + len(batch)
@@ -60,8 +67,20 @@ def fit(
             f"training diverged in task {turn.task.index + 1}, round {turn.round + 1}, on client "
             f"{turn.client}: the losses are {means}. Lower the method's lr under `settings`."
         )
-    turn.notes.update(means)
+    turn.notes.update(means | ({"loss_scale": scaler.get_scale()} if float16 else {}))
     return total
+
+
+def gradients(
+    loss: Tensor, parameters: Sequence[Tensor], backbone: Backbone, retain_graph: bool = False
+) -> Sequence[Tensor]:
+    """The gradients of a loss outside `fit`. In float16, one that overflows counts as zero."""
+    float16 = backbone.precision == torch.float16
+    scaled = loss * LOSS_SCALE if float16 else loss
+    found = torch.autograd.grad(
+        scaled, parameters, retain_graph=retain_graph, materialize_grads=True
+    )
+    return [g.nan_to_num(0, 0, 0) / LOSS_SCALE for g in found] if float16 else found
 
 
 def schedule(step: int, steps: int, warmup_steps: int | None) -> float:
@@ -77,6 +96,10 @@ def schedule(step: int, steps: int, warmup_steps: int | None) -> float:
 def _optimiser(parameters: Any, settings: TrainSettings) -> torch.optim.Optimizer:
     common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.optimiser == "sgd":
-        return torch.optim.SGD(parameters, momentum=settings.betas[0], **common)
+        sgd = torch.optim.SGD(parameters, momentum=settings.betas[0], fused=True, **common)
+        # Fused SGD leaves its momentum uninitialised if the first step is skipped.
+        for parameter in (p for group in sgd.param_groups for p in group["params"]):
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
     kind = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
     return kind(parameters, betas=settings.betas, eps=settings.eps, fused=True, **common)

@@ -16,6 +16,7 @@ from fedduet.federation.examples import Examples
 from fedduet.federation.method import Exchange, Turn
 from fedduet.federation.settings import About
 from fedduet.federation.state import Message, State, keep, restore, to_device, under, within
+from fedduet.federation.training import gradients
 from fedduet.methods import fedavg
 from fedduet.methods._losses import half_squared_distance
 
@@ -50,8 +51,8 @@ class FedEWC(fedavg.FedAvg[Settings]):
         for batch in shard.batches(self.settings.batch_size, turn.rng):
             logits = self.model(batch.pixels, self.names(turn.task.classes))
             loss = F.cross_entropy(logits, batch.labels)
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            for square, gradient in zip(squares, gradients, strict=True):
+            found = gradients(loss, parameters, self.backbone)
+            for square, gradient in zip(squares, found, strict=True):
                 square.addcmul_(gradient, gradient)
 
         batches, t = math.ceil(len(shard) / self.settings.batch_size), turn.task.index + 1

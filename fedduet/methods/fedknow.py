@@ -27,7 +27,7 @@ from fedduet.federation.state import (
     under,
     within,
 )
-from fedduet.federation.training import Losses, fit
+from fedduet.federation.training import Losses, fit, gradients
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 from fedduet.methods._losses import distillation
 
@@ -112,8 +112,8 @@ class FedKNOW(Generating[Settings]):
                 taught = self.generator.using(weights, means)
                 target = self.classify(batch, taught, sum(groups, ())).logits
             loss = distillation(torch.cat([student[group] for group in groups], dim=1), target)
-            gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
-            rows.append(parameters_to_vector(gradients))
+            found = gradients(loss, parameters, self.backbone, retain_graph=True)
+            rows.append(parameters_to_vector(found))
         return torch.stack(rows)
 
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
@@ -123,14 +123,10 @@ class FedKNOW(Generating[Settings]):
         conflicts: list[Tensor] = []
 
         def adjust(batch: Batch) -> None:
-            gradients = [p.grad for p in parameters if p.grad is not None]
+            own = [p.grad for p in parameters if p.grad is not None]
             references = self.references(batch, teachers)
-            flat, conflict = project(
-                parameters_to_vector(gradients), references, self.settings.margin
-            )
-            for gradient, part in zip(
-                gradients, flat.split([g.numel() for g in gradients]), strict=True
-            ):
+            flat, conflict = project(parameters_to_vector(own), references, self.settings.margin)
+            for gradient, part in zip(own, flat.split([g.numel() for g in own]), strict=True):
                 gradient.copy_(part.view_as(gradient))
             conflicts.append(conflict)
 

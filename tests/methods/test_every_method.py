@@ -13,6 +13,7 @@ from fedduet.federation.settings import TrainSettings
 from fedduet.methods.fedduet import FedDuet
 from fedduet.paper.targets import FULL_TUNING
 from fedduet.registry import declaration, method_names
+from tests.elsewhere import ELSEWHERE, Elsewhere
 from tests.world import World, changed, same, tiny_model
 
 METHODS = method_names()
@@ -237,16 +238,29 @@ def test_more_steps_make_the_host_wait_no_more(world, method):
 
 
 @every
-def test_it_runs_under_bfloat16_with_float32_weights(world, method):
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_it_runs_in_16_bits_with_float32_weights(world, method, precision):
     trial = world.trial(method, (4, 4))
-    trial.backbone.bfloat16 = True
+    trial.backbone.precision = precision
     assert_finite(trial.learn(2))
-    assert not any(v.dtype == torch.bfloat16 for state in trial.states() for v in state.values())
+    assert not any(v.dtype == precision for state in trial.states() for v in state.values())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_every_method_runs_on_a_gpu(world):
-    for method in METHODS:
-        trial = world.trial(method, device="cuda").learn(2)
-        assert_finite(trial)
-        assert all(value.is_cpu for state in trial.states() for value in state.values()), method
+@every
+def test_tensors_follow_the_chosen_device(world, method):
+    with Elsewhere() as elsewhere:
+        trial = world.trial(method, (4, 4), device=ELSEWHERE).learn(2)
+        trial.score()
+        assert all(map(elsewhere.holds, trial.backbone.model.parameters()))
+        assert not any(elsewhere.holds(v) for state in trial.states() for v in state.values())
+
+
+@every
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_it_runs_on_a_gpu(world, method, precision):
+    trial = world.trial(method, device="cuda")
+    if precision == torch.float16:  # bfloat16 is the default where the GPU has it
+        trial.backbone.precision = precision
+    assert_finite(trial.learn(2))
+    assert all(value.is_cpu for state in trial.states() for value in state.values())

@@ -12,7 +12,7 @@ sys.path.insert(0, workflow.basedir)
 
 from fedduet import gpus, workload
 from fedduet.errors import UserError
-from fedduet.handover import as_json, order_file, place_order
+from fedduet.handover import as_json, build_options, order_file, place_order
 from fedduet.paper.order import NAMES, Order, files, outputs
 from fedduet.plan import Plan
 
@@ -68,7 +68,7 @@ def planned(wildcards):
 
 
 def command(wildcards):
-    return [*FEDDUET, "build", as_json(planned(wildcards)), "--device", PLAN.config.device]
+    return [*FEDDUET, "build", as_json(planned(wildcards)), *build_options(PLAN.config)]
 
 
 def minutes(wildcards, attempt):

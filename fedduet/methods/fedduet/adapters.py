@@ -1,12 +1,15 @@
 """The parametric experts (§3.2): out = h + MLP(LN(h)) + shared(h) + Σ_e g_e · local_e(h)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedduet.methods.fedduet.settings import ClientSettings
+
+LONG = 100
+"""From so many tokens on, gathering a sequence's experts costs less than running all of them."""
 
 
 class Routing(NamedTuple):
@@ -45,13 +48,12 @@ class Router(nn.Module):
 class Adapters(nn.Module):
     """`count` adapters (down, ReLU, dropout, up), side by side in two matrices.
 
-    Running all of them and gating the result is a small share of a block's work, and needs
-    neither a loop over experts nor the host to know which were chosen.
+    Neither way of running them loops over experts, or needs the host to know which were chosen.
     """
 
     def __init__(self, width: int, bottleneck: int, count: int, dropout: float) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.count, self.dropout = count, dropout
         self.down = nn.Linear(width, count * bottleneck)
         nn.init.zeros_(self.down.bias)
         self.up = nn.Parameter(torch.zeros(width, count * bottleneck))
@@ -59,14 +61,33 @@ class Adapters(nn.Module):
 
     def forward(self, h: Tensor, gates: Tensor | None = None) -> Tensor:
         """h [B, L, W], gates [B, count] -> Σ_e g_e · adapter_e(h). A single one needs no gates."""
-        hidden = self.down(h).relu()
-        if self.training and self.dropout:  # F.dropout's mask is several times slower on a CPU
-            kept = torch.rand(hidden.shape, device=h.device) >= self.dropout
-            hidden = hidden * kept / (1 - self.dropout)
+        hidden = self._activate(self.down(h))
         if gates is None:
-            return F.linear(hidden, self.up, self.up_bias[0])
-        hidden = hidden.unflatten(-1, (gates.shape[1], -1)) * gates[:, None, :, None]
+            return F.linear(hidden, self._kept(self.up), self.up_bias[0])
+        hidden = hidden.unflatten(-1, (self.count, -1)) * self._kept(gates)[:, None, :, None]
         return F.linear(hidden.flatten(2), self.up) + (gates @ self.up_bias)[:, None]
+
+    def chosen(self, h: Tensor, gates: Tensor, k: int) -> Tensor:
+        """The same sum, from a copy of each sequence's k experts. It pays for long sequences."""
+        shares, index = gates.topk(k)
+        down, bias, up = (
+            own.unflatten(0, (self.count, -1)).index_select(0, index.flatten())
+            for own in (self.down.weight, self.down.bias[:, None], self.up.T)
+        )
+        up = up * self._kept(shares).view(-1, 1, 1)
+        down, bias, up = (own.reshape(len(h), -1, own.shape[-1]) for own in (down, bias, up))
+        hidden = self._activate(torch.baddbmm(bias.mT, h, down.mT))
+        return torch.baddbmm((gates @ self.up_bias)[:, None], hidden, up)
+
+    def _activate(self, hidden: Tensor) -> Tensor:
+        """Dropping first lets the ReLU and the next product keep one tensor for both gradients."""
+        if self.training and self.dropout:  # F.dropout's mask is several times slower on a CPU
+            hidden = hidden * (torch.rand(hidden.shape, device=hidden.device) >= self.dropout)
+        return hidden.relu()
+
+    def _kept(self, factor: Tensor) -> Tensor:
+        """Dropout's rescaling, on a factor that is smaller than the activations."""
+        return factor / (1 - self.dropout) if self.training else factor
 
 
 class TowerExperts(nn.Module):
@@ -75,7 +96,7 @@ class TowerExperts(nn.Module):
     def __init__(self, width: int, depth: int, bottleneck: int, settings: ClientSettings) -> None:
         super().__init__()
         experts, dropout, blocks = settings.experts, settings.adapter_dropout, range(depth)
-        self.scale = settings.adapter_scale
+        self.scale, self.top_k = settings.adapter_scale, settings.top_k
         self.shared = nn.ModuleList(
             Adapters(width, bottleneck * experts, 1, dropout) for _ in blocks
         )
@@ -86,4 +107,6 @@ class TowerExperts(nn.Module):
         """The term beside a block's MLP. The block's routing is appended to `routings`."""
         gates, routing = self.router[block](token)
         routings.append(routing)
-        return self.scale * (self.shared[block](h) + self.local[block](h, gates))
+        local: Any = self.local[block]
+        routed = local.chosen(h, gates, self.top_k) if h.shape[1] >= LONG else local(h, gates)
+        return self.scale * (self.shared[block](h) + routed)

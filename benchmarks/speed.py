@@ -1,0 +1,228 @@
+"""Our Fed-Duet and FedCLIP against plain ones, at ViT-B/16 size with random weights.
+
+./run python benchmarks/speed.py writes results/benchmark.csv, in seconds and MiB.
+"""
+
+import argparse
+import csv
+import io
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import open_clip
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks import plain
+from fedduet.backbone.clip import Backbone
+from fedduet.backbone.device import choose_device, device_name, peak_memory, reset_peak_memory
+from fedduet.data.stream import Task
+from fedduet.federation.examples import Images
+from fedduet.files import write_text
+from fedduet.methods.fedclip import contrastive
+from fedduet.rehearsal import Rehearsal, Seconds, random_images, timed
+from fedduet.source_code import ROOT
+
+BATCH, CLIENTS, ROUNDS, DISPATCHED = 16, 5, 10, 8
+FIRST_TASK = {20: (10_000, 2_000), 345: (33_525, 14_604)}
+"""Training and test images, by classes: CIFAR-100 at T=5, and DomainNet's clipart."""
+TEST_PASS = 2_000
+"""A client's share of CIFAR-100's test images."""
+Pair = tuple[Seconds, Seconds]
+"""Plain and ours. Steps and passes are for one batch, and the rest for one client's round."""
+
+
+class Bench:
+    def __init__(self, images: Images, caching: Seconds) -> None:
+        self.images, self.backbone, self.caching = images, images.backbone, caching
+        self.steps = len(images.store) // BATCH
+
+    def rehearse(self, method: str, classes: int, **settings: Any) -> tuple[Rehearsal, Task]:
+        task = Task(tuple(range(classes)))
+        settings = {"rounds": 2, "batch_size": BATCH} | settings
+        return Rehearsal(method, settings, self.images, [task], clients=1), task
+
+    def batches(self, classes: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows in torch.arange(len(self.images.store)).split(BATCH):
+            pixels = plain.pixels(self.backbone, self.images.store, rows.tolist())
+            yield pixels, (rows % classes).to(self.backbone.device)
+
+    def plain_duet(self, classes: int, stages: tuple[str, ...]) -> Seconds:
+        rehearsal, task = self.rehearse("fedduet", classes)
+        client: Any = rehearsal.federation.method
+        duet, names = plain.PlainDuet(client), client.names(task.classes)
+        seconds: Seconds = defaultdict(float)
+        prompt = rehearsal.federation.server["pool"][:1].to(self.backbone.device)
+        client.model.eval()
+        with timed(seconds, "dispatch"):  # all the prompts cost the same
+            dispatched = duet.dispatched(names, prompt).repeat(DISPATCHED, 1, 1)
+        seconds["dispatch"] *= DISPATCHED
+        for stage in stages:
+            optimiser = duet.stage(parametric := stage == "parametric")
+            with timed(seconds, stage):
+                for pixels, labels in self.batches(classes):
+                    if stage == "test":
+                        duet.predict(pixels, names, dispatched)
+                        continue
+                    duet.loss(pixels, labels, names, dispatched, parametric).backward()
+                    torch.nn.utils.clip_grad_norm_(client.model.parameters(), 1)
+                    optimiser.step()
+                    optimiser.zero_grad()
+            seconds[stage] /= self.steps
+        return seconds
+
+    def task(self, classes: int) -> Pair:
+        theirs = self.plain_duet(classes, ("parametric", "semantic", "test"))
+        rehearsal, task = self.rehearse("fedduet", classes)
+        parametric, semantic, _ = rehearsal.learn(task)
+        ours = self.tested(rehearsal, classes)
+        ours["parametric"], ours["semantic"] = (
+            own["steps"] / self.steps for own in (parametric, semantic)
+        )
+        ours["fill"] = semantic["passes"] / self.steps
+        ours["round"] = (parametric["rest"] + semantic["rest"]) / 2
+        theirs["round"] = theirs["dispatch"]  # its summaries and messages are taken to be free
+        return theirs, ours
+
+    def test(self, classes: int) -> Pair:
+        theirs = self.plain_duet(classes, ("test",))
+        rehearsal, task = self.rehearse("fedduet", classes)
+        rehearsal.federation.learn(task, [[]], rounds_done=2)  # type: ignore[list-item]
+        return theirs, self.tested(rehearsal, classes)
+
+    def tested(self, rehearsal: Rehearsal, classes: int) -> Seconds:
+        own = rehearsal.test(tuple(range(classes)))
+        return defaultdict(float, dispatch=own["predictor"], test=own["predictions"] / self.steps)
+
+    def fedclip(self, classes: int) -> Pair:
+        rehearsal, task = self.rehearse("fedclip", classes)
+        method: Any = rehearsal.federation.method
+        optimiser = torch.optim.Adam(method.attention.parameters())
+        theirs: Seconds = defaultdict(float)
+        text = method.template(task.classes)
+        with timed(theirs, "step"):
+            for pixels, labels in self.batches(classes):
+                image = self.backbone.model.encode_image(pixels)
+                contrastive(
+                    self.backbone.logits(method.attention(image) * image, text[labels])
+                ).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+        theirs["step"] /= self.steps
+        self.images.features("image")
+        *_, last, _ = rehearsal.learn(task)
+        fill, step = self.caching["features"] / self.steps, last["steps"] / self.steps
+        return theirs, defaultdict(float, fill=fill, step=step, round=last["rest"])
+
+
+@contextmanager
+def bench(architecture: str, steps: int) -> Iterator[Bench]:
+    torch.manual_seed(0)
+    backbone = Backbone(open_clip.create_model(architecture), choose_device(), mixed_precision=True)
+    caching: Seconds = defaultdict(float)
+    with random_images(backbone, steps * BATCH, caching) as images:
+        yield Bench(images, caching)
+
+
+def whole_task(own: Seconds, classes: int) -> float:
+    train, test = (count / BATCH for count in FIRST_TASK[classes])
+    steps = ROUNDS / 2 * (own["parametric"] + own["semantic"]) + own["fill"]
+    return train * steps + test * own["test"] + CLIENTS * (ROUNDS * own["round"] + own["dispatch"])
+
+
+def fedclip_task(own: Seconds) -> float:
+    train, test = (count / BATCH for count in FIRST_TASK[20])
+    return (train + test) * own["fill"] + ROUNDS * (train * own["step"] + CLIENTS * own["round"])
+
+
+def memory(architecture: str, ours: bool) -> float:
+    """MiB, in a new process. From the second step on, the optimiser's state counts too."""
+    with bench(architecture, steps=2) as own:
+        reset_peak_memory(own.backbone.device)
+        if ours:
+            rehearsal, task = own.rehearse("fedduet", 20, rounds=1)
+            rehearsal.learn(task)
+        else:
+            own.plain_duet(20, ("parametric",))
+        return peak_memory(own.backbone.device) / 2**20
+
+
+def dry_run() -> float:
+    seconds: Seconds = defaultdict(float)
+    with tempfile.TemporaryDirectory() as folder, timed(seconds, "all"):
+        command = [sys.executable, "-m", "snakemake", "-n", f"--directory={folder}"]
+        subprocess.run(
+            [*command, "--config", "preset=paper"], cwd=ROOT, capture_output=True, check=True
+        )
+    return seconds["all"]
+
+
+def measure(architecture: str, steps: int, repeats: int) -> dict[str, list[float]]:
+    """Plain and ours for each case. Each is the median of its repeats."""
+    rows = defaultdict(list)
+
+    def add(case: str, pair: Pair, total: Callable[[Seconds], float]) -> None:
+        rows[case].append([total(own) for own in pair])
+
+    for _ in range(repeats):
+        with bench(architecture, steps) as own:
+            own.test(20)  # warms the device up
+            small, wide, large, fedclip = (
+                own.task(20),
+                own.test(100),
+                own.task(345),
+                own.fedclip(20),
+            )
+        add("parametric step, 20 classes", small, lambda s: s["parametric"])
+        add("semantic step, features cached", small, lambda s: s["semantic"])
+        add("test pass, 100 classes", wide, lambda s: s["dispatch"] + s["test"] * TEST_PASS / BATCH)
+        add("whole task, 20 classes", small, lambda s: whole_task(s, 20))
+        add("whole task, 345 classes", large, lambda s: whole_task(s, 345))
+        add("FedCLIP, 10 rounds and its cache", fedclip, fedclip_task)
+        for name, pair in (("20", small), ("100", wide), ("345", large), ("FedCLIP", fedclip)):
+            shown = ({part: round(s, 3) for part, s in own.items() if s} for own in pair)
+            print("{}: plain {}, ours {}".format(name, *shown), file=sys.stderr)
+    return {case: list(map(median, zip(*own, strict=True))) for case, own in rows.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--architecture", default="ViT-B-16-quickgelu")
+    parser.add_argument("--steps", type=int, help="in a timing; by default 1, and 20 on a GPU")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path("results/benchmark.csv"))
+    options, device = parser.parse_args(), choose_device()
+    print(f"{device_name(device)}, {os.cpu_count()} cores, torch {torch.__version__}")
+
+    # First, since a new process inherits its parent's peak.
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        peaks = list(pool.map(memory, [options.architecture] * 2, (False, True)))
+    steps = options.steps or (1 if device.type == "cpu" else 20)
+    cases = measure(options.architecture, steps, options.repeats)
+    cases["peak memory of a parametric step"] = peaks
+
+    table = csv.writer(text := io.StringIO(), lineterminator="\n")
+    table.writerow(["case", "plain", "ours", "ratio"])
+    table.writerows(
+        [case, f"{a:.6g}", f"{b:.6g}", f"{a / b:.2f}"] for case, (a, b) in cases.items()
+    )
+    write_text(options.output, text.getvalue())
+    print(f"{text.getvalue()}A dry run of the whole paper preset takes {dry_run():.1f} s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""What a grid still needs before it starts: runs, downloads, disk and device time."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+from fedduet.backbone.jobs import Features, Weights
+from fedduet.data.jobs import Data
+from fedduet.data.source import source
+from fedduet.evaluation.jobs import Inversion
+from fedduet.federation.jobs import Run
+from fedduet.job import Job, with_inputs
+from fedduet.registry import declaration
+from fedduet.workload import duration, images
+
+FEATURE_KB, WEIGHTS_MB, RECORD_MB, INSPECTION_MB = 14.3, 600, 0.3, 4.2
+"""At ViT-B/16's size."""
+
+
+class Forecast:
+    def __init__(self, jobs: list[Job], results: Path) -> None:
+        self.results, self.planned = results, sum(isinstance(job, Run) for job in jobs)
+        waiting = [job for job in jobs if not job.output(results).exists()]
+        self.jobs = [job for job in with_inputs(waiting) if not job.output(results).exists()]
+        self.runs = [job for job in self.jobs if isinstance(job, Run)]
+
+    def needs(self) -> str:
+        """All but the time, which alone needs torch and the device."""
+        downloads = self._downloads()
+        data = [job for job in self.jobs if isinstance(job, Data)]
+        features = [job for job in self.jobs if isinstance(job, Features)]
+        inspected = sum(declaration(run.method).about.inspected for run in self.runs)
+        disk = {
+            "downloads": sum(downloads.values()),
+            "images": sum(sum(images(d)) * source(d.name).size.image_kb for d in data) / 1000,
+            "features": sum(sum(images(job.data)) for job in features) * FEATURE_KB / 1000,
+            "weights": WEIGHTS_MB * sum(isinstance(job, Weights) for job in self.jobs),
+            "records": RECORD_MB * len(self.runs) + INSPECTION_MB * inspected,
+        }
+        return "\n".join(
+            [
+                f"Runs: {len(self.runs)} to do, of {self.planned}",
+                _sizes("Downloads", downloads),
+                _sizes("Disk, with a backbone of ViT-B/16's size", disk),
+            ]
+        )
+
+    def time(self) -> str:
+        """Times each method briefly on this machine's device."""
+        started = time.perf_counter()
+        from fedduet.pace import Stopwatch
+
+        watch = Stopwatch(self.runs)
+        start_up = time.perf_counter() - started  # each job pays for the imports and the model
+        counts = Counter(run.method for run in self.runs)
+        seconds: dict[str, float] = {}
+        checkpoint = 0
+        for method, count in counts.items():
+            runs = [run for run in self.runs if run.method == method]
+            pace = watch.pace(runs)
+            seconds[f"{method}, {count} runs"] = sum(start_up + pace.seconds(run) for run in runs)
+            checkpoint = max(checkpoint, *map(pace.checkpoint_bytes, runs))
+        if passes := list(filter(None, map(_passes, self.jobs))):
+            seconds["features and inversions"] = len(passes) * start_up + sum(passes) * watch.image
+        total = sum(seconds.values())
+        hours = f"{total / 3600:.2f} device-hours"
+        return "\n".join(
+            [
+                f"Checkpoints: up to {_size(checkpoint / 1e6)} for each job while it runs",
+                f"Time on {watch.hardware}: about {duration(total)}, or {hours}",
+                *(f"  {name:32} {duration(own)}" for name, own in seconds.items()),
+            ]
+        )
+
+    def _downloads(self) -> dict[str, float]:
+        """Megabytes by name. A dataset counts whole if any of its files is missing."""
+        missing, found = {job.key for job in self.jobs}, {}
+        data = [job for job in self.jobs if isinstance(job, Data)]
+        for own in sorted(data, key=lambda job: -len(job.archives)):
+            if keys := missing & {archive.key for archive in own.archives}:
+                found[source(own.name).label] = float(source(own.name).size.download_mb)
+                missing -= keys
+        weights = (job.source for job in self.jobs if isinstance(job, Weights))
+        return found | {name: WEIGHTS_MB for name in weights if not name.startswith("local-dir:")}
+
+
+def _passes(job: Job) -> float:
+    """Of one image through the frozen tower."""
+    if isinstance(job, Inversion):
+        return 2 * len(job.attacks) * max(job.steps)
+    return sum(images(job.data)) if isinstance(job, Features) else 0
+
+
+def _sizes(title: str, megabytes: dict[str, float]) -> str:
+    lines = [f"  {name:32} {_size(own)}" for name, own in megabytes.items() if own]
+    return "\n".join([f"{title}: {_size(sum(megabytes.values())) if lines else 'none'}", *lines])
+
+
+def _size(megabytes: float) -> str:
+    return f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{max(1, megabytes):.0f} MB"
