@@ -40,6 +40,7 @@ FIRST_TASK = {20: (10_000, 2_000), 345: (33_525, 14_604)}
 """Training and test images, by classes: CIFAR-100 at T=5, and DomainNet's clipart."""
 TEST_PASS = 2_000
 """A client's share of CIFAR-100's test images."""
+STAGES = ("parametric", "semantic", "test")
 Pair = tuple[Seconds, Seconds]
 """Plain and ours. Steps and passes are for one batch, and the rest for one client's round."""
 
@@ -59,7 +60,7 @@ class Bench:
             pixels = plain.pixels(self.backbone, self.images.store, rows.tolist())
             yield pixels, (rows % classes).to(self.backbone.device)
 
-    def plain_duet(self, classes: int, stages: tuple[str, ...]) -> Seconds:
+    def plain_duet(self, classes: int, stages: tuple[str, ...] = STAGES) -> Seconds:
         rehearsal, task = self.rehearse("fedduet", classes)
         client: Any = rehearsal.federation.method
         duet, names = plain.PlainDuet(client), client.names(task.classes)
@@ -68,7 +69,8 @@ class Bench:
         client.model.eval()
         with timed(seconds, "dispatch"):  # all the prompts cost the same
             dispatched = duet.dispatched(names, prompt).repeat(DISPATCHED, 1, 1)
-        seconds["dispatch"] *= DISPATCHED
+        # Its summaries and messages are taken to be free.
+        seconds["round"] = seconds["dispatch"] = DISPATCHED * seconds["dispatch"]
         for stage in stages:
             optimiser = duet.stage(parametric := stage == "parametric")
             with timed(seconds, stage):
@@ -83,28 +85,22 @@ class Bench:
             seconds[stage] /= self.steps
         return seconds
 
-    def task(self, classes: int) -> Pair:
-        theirs = self.plain_duet(classes, ("parametric", "semantic", "test"))
+    def our_duet(self, classes: int, trained: bool = True) -> Seconds:
         rehearsal, task = self.rehearse("fedduet", classes)
-        parametric, semantic, _ = rehearsal.learn(task)
-        ours = self.tested(rehearsal, classes)
-        ours["parametric"], ours["semantic"] = (
-            own["steps"] / self.steps for own in (parametric, semantic)
-        )
-        ours["fill"] = semantic["passes"] / self.steps
-        ours["round"] = (parametric["rest"] + semantic["rest"]) / 2
-        theirs["round"] = theirs["dispatch"]  # its summaries and messages are taken to be free
-        return theirs, ours
-
-    def test(self, classes: int) -> Pair:
-        theirs = self.plain_duet(classes, ("test",))
-        rehearsal, task = self.rehearse("fedduet", classes)
-        rehearsal.federation.learn(task, [[]], rounds_done=2)  # type: ignore[list-item]
-        return theirs, self.tested(rehearsal, classes)
-
-    def tested(self, rehearsal: Rehearsal, classes: int) -> Seconds:
-        own = rehearsal.test(tuple(range(classes)))
-        return defaultdict(float, dispatch=own["predictor"], test=own["predictions"] / self.steps)
+        seconds: Seconds = defaultdict(float)
+        if trained:
+            parametric, semantic, _ = rehearsal.learn(task)
+            seconds["parametric"] = parametric["steps"] / self.steps
+            seconds["semantic"] = semantic["steps"] / self.steps
+            seconds["fill"] = semantic["passes"] / self.steps
+            seconds["round"] = (parametric["rest"] + semantic["rest"]) / 2
+        else:
+            rehearsal.learn(task, rounds_done=2)
+        tested = rehearsal.test(task.classes)
+        return seconds | {
+            "dispatch": tested["predictor"],
+            "test": tested["predictions"] / self.steps,
+        }
 
     def fedclip(self, classes: int) -> Pair:
         rehearsal, task = self.rehearse("fedclip", classes)
@@ -134,6 +130,12 @@ def bench(architecture: str, steps: int) -> Iterator[Bench]:
     caching: Seconds = defaultdict(float)
     with random_images(backbone, steps * BATCH, caching) as images:
         yield Bench(images, caching)
+
+
+def at_345_classes(at_20: Seconds, at_100: Seconds) -> Seconds:
+    """A plain step would need over 20 GB there. Its work is linear in the classes."""
+    factor = (345 - 20) / (100 - 20)
+    return defaultdict(float, {n: s + factor * (at_100[n] - s) for n, s in at_20.items()})
 
 
 def whole_task(own: Seconds, classes: int) -> float:
@@ -176,15 +178,14 @@ def measure(architecture: str, steps: int, repeats: int) -> dict[str, list[float
     def add(case: str, pair: Pair, total: Callable[[Seconds], float]) -> None:
         rows[case].append([total(own) for own in pair])
 
+    with bench(architecture, steps) as own:  # first calls load kernels and claim memory
+        own.plain_duet(20, ("parametric",))
     for _ in range(repeats):
         with bench(architecture, steps) as own:
-            own.test(20)  # warms the device up
-            small, wide, large, fedclip = (
-                own.task(20),
-                own.test(100),
-                own.task(345),
-                own.fedclip(20),
-            )
+            small = own.plain_duet(20), own.our_duet(20)
+            wide = own.plain_duet(100), own.our_duet(100, trained=False)
+            large = at_345_classes(small[0], wide[0]), own.our_duet(345)
+            fedclip = own.fedclip(20)
         add("parametric step, 20 classes", small, lambda s: s["parametric"])
         add("semantic step, features cached", small, lambda s: s["semantic"])
         add("test pass, 100 classes", wide, lambda s: s["dispatch"] + s["test"] * TEST_PASS / BATCH)
@@ -206,11 +207,14 @@ def main() -> None:
     options, device = parser.parse_args(), choose_device()
     print(f"{device_name(device)}, {os.cpu_count()} cores, torch {torch.__version__}")
 
-    # First, since a new process inherits its parent's peak.
+    # First, since a new process inherits its parent's peak. With this, glibc returns freed tensors
+    # at once, and resident memory is that in use; otherwise it varies by a fifth from call to call.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
         peaks = list(pool.map(memory, [options.architecture] * 2, (False, True)))
+    del os.environ["MALLOC_MMAP_THRESHOLD_"]
     steps = options.steps or (1 if device.type == "cpu" else 20)
     cases = measure(options.architecture, steps, options.repeats)
     cases["peak memory of a parametric step"] = peaks

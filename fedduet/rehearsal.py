@@ -114,7 +114,7 @@ class Rehearsal:
         setup = Setup(backbone, names, clients, len(tasks), anchors, tasks[0].stream)
         self.federation = Federation(module.METHOD, own, setup, seed=0)
 
-    def learn(self, task: Task) -> list[Seconds]:
+    def learn(self, task: Task, rounds_done: int = 0) -> list[Seconds]:
         """The `steps`, `passes` and `rest` of each round, and last of what follows the rounds."""
         shards, rows = [], np.arange(len(self.images.store))
         augment = getattr(self.federation.settings, "random_crop", False)
@@ -130,7 +130,7 @@ class Rehearsal:
                 shard.seconds = phases[-1]
 
         next_phase()
-        self.federation.learn(task, shards, next_phase)
+        self.federation.learn(task, shards, next_phase, rounds_done)
         next_phase()
         for phase, length in zip(phases, np.diff(starts).tolist(), strict=False):
             phase["rest"] = length - phase["steps"] - phase["passes"]

@@ -63,6 +63,17 @@ def test_logits_and_gradients_equal_the_plain_ones(world, size, parametric, requ
         assert (own - other).norm() <= 1e-3 * other.norm()
 
 
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_gathered_experts_run_in_16_bits_on_the_chosen_device(world, precision, monkeypatch):
+    monkeypatch.setattr(adapters, "LONG", 2)
+    with Elsewhere():
+        trial = world.trial("fedduet", (4,), device=ELSEWHERE)
+        trial.backbone.precision = precision
+        up = trial.learn().clients[0]["model/towers.image.local.0.up"]
+    assert up.any()
+    assert up.isfinite().all()
+
+
 def test_full_tunings_gradients_equal_open_clips():
     clip = tiny_model()
     for block in (*clip.transformer.resblocks, *clip.visual.transformer.resblocks):

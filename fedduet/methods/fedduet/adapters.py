@@ -1,10 +1,12 @@
 """The parametric experts (§3.2): out = h + MLP(LN(h)) + shared(h) + Σ_e g_e · local_e(h)."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fedduet.methods.fedduet.settings import ClientSettings
 
@@ -70,14 +72,18 @@ class Adapters(nn.Module):
     def chosen(self, h: Tensor, gates: Tensor, k: int) -> Tensor:
         """The same sum, from a copy of each sequence's k experts. It pays for long sequences."""
         shares, index = gates.topk(k)
-        down, bias, up = (
-            own.unflatten(0, (self.count, -1)).index_select(0, index.flatten())
-            for own in (self.down.weight, self.down.bias[:, None], self.up.T)
-        )
-        up = up * self._kept(shares).view(-1, 1, 1)
-        down, bias, up = (own.reshape(len(h), -1, own.shape[-1]) for own in (down, bias, up))
-        hidden = self._activate(torch.baddbmm(bias.mT, h, down.mT))
-        return torch.baddbmm((gates @ self.up_bias)[:, None], hidden, up)
+        down, up = (own.unflatten(0, (self.count, -1)) for own in (self.down.weight, self.up.T))
+        bias = self.down.bias.view(self.count, -1).index_select(0, index.flatten())
+
+        def gathered(weights: Tensor) -> Tensor:
+            return weights.index_select(0, index.flatten()).view(len(h), -1, h.shape[-1])
+
+        # The copies are made again for the backward pass, which is cheaper than keeping them.
+        again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        hidden = again(lambda x: torch.baddbmm(bias.view(len(h), 1, -1), x, gathered(down).mT), h)
+        gated = self._activate(hidden).unflatten(-1, (k, -1)) * self._kept(shares)[:, None, :, None]
+        offset = (gates @ self.up_bias)[:, None]
+        return again(lambda x: torch.baddbmm(offset, x, gathered(up)), gated.flatten(2))
 
     def _activate(self, hidden: Tensor) -> Tensor:
         """Dropping first lets the ReLU and the next product keep one tensor for both gradients."""
