@@ -8,5 +8,6 @@ preset: demo
 # Any other key replaces the preset's value; docs/configuration.md lists them. For example:
 # archives: ~/datasets
 # methods: [fedduet, fedclip, zeroshot]
+# own_methods: [examples/promptfl.py]
 # settings:
 #   fedprox: {mu: 0.1}

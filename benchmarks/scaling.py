@@ -17,6 +17,7 @@ from fedduet.backbone.device import choose_device, peak_memory
 from fedduet.data.stream import Task
 from fedduet.rehearsal import Rehearsal, random_images
 
+CPU = torch.device("cpu")
 CASES = ((160, 5), (1600, 5), (1600, 50))
 """Images and clients."""
 
@@ -36,7 +37,8 @@ def measure(architecture: str, count: int, clients: int) -> str:
         sum(type(thing) is open_clip.CLIP for thing in gc.get_objects()),
         clients * rehearsal.state_bytes()[1] / 2**20,
         max(entry["bytes_up"] for entry in rehearsal.federation.log) / 2**20,
-        peak_memory(torch.device("cpu")) / 2**20,
+        # On a CPU the loop resets the host's peak as it goes, and keeps the largest.
+        (rehearsal.federation.peak_memory if backbone.device == CPU else peak_memory(CPU)) / 2**20,
     )
     return ",".join(str(round(value, 1)) for value in row)
 

@@ -156,8 +156,8 @@ def memory(architecture: str, ours: bool) -> float:
         if ours:
             rehearsal, task = own.rehearse("fedduet", 20, rounds=1)
             rehearsal.learn(task)
-        else:
-            own.plain_duet(20, ("parametric",))
+            return rehearsal.federation.peak_memory / 2**20  # the loop resets the peak as it goes
+        own.plain_duet(20, ("parametric",))
         return peak_memory(own.backbone.device) / 2**20
 
 

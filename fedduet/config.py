@@ -17,11 +17,10 @@ from pydantic import (
 from fedduet.data.jobs import Scheme
 from fedduet.errors import UserError, unknown
 from fedduet.federation.jobs import Protocol
-from fedduet.source_code import ROOT
+from fedduet.project import presets
 from fedduet.spelling import respelt
 from fedduet.values import Value
 
-PRESETS = ROOT / "workflow" / "presets"
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
@@ -53,10 +52,34 @@ Few = Annotated[int, Field(gt=0, le=1000), BeforeValidator(_number)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
 
 
-class Config(Value):
-    """fedduet's configuration. The preset supplies every key that is left out."""
+class Experiment(Value):
+    """A table of your own. The lists that it leaves out are the configuration's."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
+
+    methods: Choices[str]
+    sweep: dict[str, Choices[Any]] = Field({})
+    """Values by setting. Each method gets a row for every combination."""
+    metrics: Choices[str] = Field(["avg_acc", "last_acc"])
+    caption: str = ""
+    datasets: Choices[str] | None = None
+    partitions: Choices[Scheme] | None = None
+    tasks: Choices[Few] | None = None
+    seeds: Choices[Seed] | None = None
+    validation: float | None = Field(None, ge=0, lt=1)
+
+
+class OwnMethods(Value):
+    """These are read first, since other keys name their methods."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    own_methods: Annotated[list[Path], BeforeValidator(lambda v: _listed(v or []))] = Field([])
+    """Python files, each of which adds the method that it is named after."""
+
+
+class Config(OwnMethods):
+    """fedduet's configuration. The preset supplies every key that is left out."""
 
     preset: str = "demo"
     """demo, quick, paper, or another file in workflow/presets."""
@@ -75,9 +98,9 @@ class Config(Value):
     methods: Choices[str] | None = None
     """The rows of a table, each METHOD or METHOD:VARIANT. null: the table's own."""
     datasets: Choices[str] | None = None
-    """Each table takes those of its own kind of stream. null: the table's own."""
+    """Names, folders or CSV files. A table takes those of its kind of stream. null: its own."""
     partitions: Choices[Scheme] | None = None
-    """iid, or beta and a Dirichlet concentration. null: the table's own."""
+    """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
     tasks: Choices[Few] | None = None
     """Numbers of tasks. null: the table's own."""
     seeds: Choices[Seed] = Field([42, 2005, 2026])
@@ -96,6 +119,8 @@ class Config(Value):
     """How test images are shared among clients with private state."""
     settings: dict[str, dict[str, Any]] = Field({})
     """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
+    experiments: dict[str, Experiment] = Field({})
+    """Tables of your own, by name."""
     mixed_precision: bool = True
     """On a GPU, run the towers in bfloat16, or in float16 where it lacks that."""
     compile: bool = False
@@ -115,7 +140,9 @@ def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
         for fault in error.errors():
             key = ".".join(map(str, fault["loc"]))
             if fault["type"] == "extra_forbidden":
-                faults.append(unknown("key", key, kind.model_fields))
+                *outer, inner = map(str, fault["loc"])
+                message = unknown("key", inner, (Experiment if outer else kind).model_fields)
+                faults.append(f"{'.'.join(outer)}: {message}" if outer else message)
             else:
                 message = fault["msg"].removeprefix("Value error, ")
                 given = reprlib.repr(fault["input"])
@@ -134,9 +161,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_preset(name: str) -> dict[str, Any]:
-    if name not in (known := {path.stem.lower(): path for path in PRESETS.glob("*.yaml")}):
+    if name not in (known := presets()):
         raise UserError(unknown("preset", name, known))
     return read_yaml(known[name])
+
+
+def own_method_files(given: Mapping[str, Any]) -> list[Path]:
+    preset = read_preset(str(given.get("preset", Config().preset)).strip().lower())
+    files = (preset | dict(given)).get("own_methods")
+    if isinstance(files, str):
+        files = [] if files in ("null", "None") else list(map(str.strip, files.split(",")))
+    return validated(OwnMethods, {"own_methods": files}, "configuration").own_methods
 
 
 def load_config(given: Mapping[str, Any]) -> Config:
@@ -146,4 +181,5 @@ def load_config(given: Mapping[str, Any]) -> Config:
     """
     given = respelt(given)
     preset = read_preset(str(given.get("preset", Config().preset)))
-    return validated(Config, preset | given, "configuration")
+    own = {"own_methods": own_method_files(given)}
+    return validated(Config, preset | given | own, "configuration")

@@ -43,6 +43,11 @@ def defines(module: str, name: str) -> bool:
     return name in _bindings(module)
 
 
+def forget() -> None:
+    declared.cache_clear()
+    _bindings.cache_clear()
+
+
 class _Unimported:
     """Stands for a module of the methods package, or for a package above it."""
 

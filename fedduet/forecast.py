@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedduet.backbone.jobs import Features, Weights
 from fedduet.data.jobs import Data
-from fedduet.data.source import source
+from fedduet.data.source import source_of
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.job import Job, with_inputs
@@ -32,7 +32,7 @@ class Forecast:
         inspected = sum(declaration(run.method).about.inspected for run in self.runs)
         disk = {
             "downloads": sum(downloads.values()),
-            "images": sum(sum(images(d)) * source(d.name).size.image_kb for d in data) / 1000,
+            "images": sum(sum(images(d)) * source_of(d).size.image_kb for d in data) / 1000,
             "features": sum(sum(images(job.data)) for job in features) * FEATURE_KB / 1000,
             "weights": WEIGHTS_MB * sum(isinstance(job, Weights) for job in self.jobs),
             "records": RECORD_MB * len(self.runs) + INSPECTION_MB * inspected,
@@ -78,7 +78,7 @@ class Forecast:
         data = [job for job in self.jobs if isinstance(job, Data)]
         for own in sorted(data, key=lambda job: -len(job.archives)):
             if keys := missing & {archive.key for archive in own.archives}:
-                found[source(own.name).label] = float(source(own.name).size.download_mb)
+                found[source_of(own).label] = float(source_of(own).size.download_mb)
                 missing -= keys
         weights = (job.source for job in self.jobs if isinstance(job, Weights))
         return found | {name: WEIGHTS_MB for name in weights if not name.startswith("local-dir:")}

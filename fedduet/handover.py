@@ -13,16 +13,19 @@ from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.files import write_text
 from fedduet.job import Job
+from fedduet.own_methods import mount
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
 from fedduet.repair import set_aside
+from fedduet.source_code import MOUNTED
 
 JOBS = (Archive, Data, Partition, Weights, DemoWeights, Pruned, Features, Anchors, Run, Inversion)
 
 
 def as_json(job: Job) -> str:
     fields = job.model_dump(mode="json")
-    return json.dumps({"kind": type(job).__name__, "key": job.key, "fields": fields})
+    own = {"own_methods": list(map(str, MOUNTED.values()))} if MOUNTED else {}
+    return json.dumps({"kind": type(job).__name__, "key": job.key, "fields": fields} | own)
 
 
 def build_options(config: Config) -> list[str]:
@@ -34,6 +37,7 @@ def read_job(text: str) -> Job:
     kinds: dict[str, type[Job]] = {kind.__name__: kind for kind in JOBS}
     with _reading():
         content = json.loads(text)
+        mount(map(Path, content.get("own_methods", ())))
         job = kinds[content["kind"]](**content["fields"])
         _check(content["key"], job.key)
     return job

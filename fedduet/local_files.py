@@ -1,16 +1,18 @@
-"""Identifying the user's own archives and model folders by content, before any job runs."""
+"""Identifying the user's own archives, images and model folders by content, before any job runs."""
 
 import hashlib
 import os
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
 from fedduet.backbone.folder import folder_checksum
 from fedduet.backbone.jobs import DemoWeights, Weights
-from fedduet.data.jobs import Archive
+from fedduet.data.jobs import Archive, Own
+from fedduet.data.own import Dataset
 from fedduet.errors import UserError
-from fedduet.files import sha256, write_text
+from fedduet.files import sha256, sha256_of_all, write_text
 
 
 class LocalFiles:
@@ -21,11 +23,25 @@ class LocalFiles:
         self._listing = cache(_archives_below)
 
     def checksum(self, path: Path) -> str:
-        stat = path.stat()
-        stamp = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        entry = self._cache / hashlib.sha256(os.fsencode(stamp)).hexdigest()
-        if not entry.exists():
-            write_text(entry, sha256(path))
+        return self._remembered([path], "", lambda: sha256(path))
+
+    def dataset(self, path: Path) -> Own:
+        def checksum(images: Sequence[Path]) -> str:
+            return self._remembered(images, "all", lambda: sha256_of_all(images))
+
+        try:
+            return Dataset(path).describe(checksum)
+        except OSError as error:
+            raise UserError(f"datasets: {error}") from error
+
+    def _remembered(self, paths: Sequence[Path], kind: str, compute: Callable[[], str]) -> str:
+        stamp = hashlib.sha256(kind.encode())
+        for path in paths:
+            stat = path.stat()
+            times = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
+            stamp.update(os.fsencode(f"{path.absolute()} {stat.st_ino} {stat.st_size} {times}\0"))
+        if not (entry := self._cache / stamp.hexdigest()).exists():
+            write_text(entry, compute())
         return entry.read_text()
 
     def archive(self, official: Archive, folder: Path | None, verify: bool) -> Archive:

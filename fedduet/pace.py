@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fedduet import workload
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, device_name
-from fedduet.data.source import source
+from fedduet.data.source import source_of
 from fedduet.data.stream import class_incremental
 from fedduet.federation.jobs import Run
 from fedduet.registry import declaration
@@ -40,7 +40,7 @@ class Pace(NamedTuple):
         tasks, clients = run.partition.tasks, run.partition.clients
         rounds = run.settings.get("rounds", 1) * run.settings.get("participation", 1)
         predictors: float = tasks * (clients if about.personal else 1)
-        if source(run.data.name).stream == "task":
+        if source_of(run.data).stream == "task":
             predictors = clients * tasks * (tasks + 1) / 2
         if about.inspected:
             predictors, tested = predictors + rounds * clients, tested + rounds * test / tasks

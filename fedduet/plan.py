@@ -4,13 +4,14 @@ import math
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedduet.backbone.jobs import Anchors, Features, Pruned
-from fedduet.config import Config, load_config, read_preset, validated
-from fedduet.data.jobs import Data, Partition
-from fedduet.data.source import source
+from fedduet.config import Config, load_config, own_method_files, read_preset, validated
+from fedduet.data.jobs import SITES, Data, Own, Partition
+from fedduet.data.source import PACKAGE, Source, source, source_of
 from fedduet.data.stream import class_incremental
 from fedduet.errors import UserError, unknown
 from fedduet.evaluation.jobs import Inversion
@@ -18,8 +19,11 @@ from fedduet.federation.jobs import Run
 from fedduet.federation.settings import MethodSettings
 from fedduet.job import Job, with_inputs
 from fedduet.local_files import LocalFiles
+from fedduet.names import slug
+from fedduet.own_methods import mount
 from fedduet.registry import declaration
-from fedduet.source_code import ROOT
+from fedduet.source_code import ROOT, submodules
+from fedduet.spelling import is_there
 
 T = TypeVar("T")
 COMMON = ("rounds", "participation", "random_crop")
@@ -32,6 +36,7 @@ class Plan:
     """Makes the runs of one configuration, and remembers them and their inputs in `jobs`."""
 
     def __init__(self, config: Mapping[str, Any], results: Path = Path("results")) -> None:
+        mount(own_method_files(config))
         self.config, self.results = load_config(config), results
         self.jobs: dict[str, Job] = {}
         self._runs = 0
@@ -49,9 +54,15 @@ class Plan:
             self.settings(method)
         for row in self.config.methods or ():
             self.settings(row)
-        for dataset in self.config.datasets or ():
-            source(dataset)
+        self._own: dict[str, tuple[Path, Own]] = {}
+        self.listed_datasets = list(map(self._name, self.config.datasets or ()))
         self._check_backbone()
+
+    def varied(self, keys: Mapping[str, Any]) -> "Plan":
+        """The plan with these keys replaced. Its jobs are remembered here too."""
+        other = Plan(self.given | dict(keys), self.results)
+        other.jobs = self.jobs
+        return other
 
     def banner(self) -> str:
         hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
@@ -60,11 +71,20 @@ class Plan:
 
     def datasets(self, own: Sequence[str]) -> Sequence[str]:
         """The user's datasets of the same stream as `own`, else the preset's, else `own`."""
-        stream = source(own[0]).stream
-        for listed in (self.config.datasets, self._preset.get("datasets")):
-            if alike := [name for name in listed or () if source(name).stream == stream]:
+        stream = self.source(own[0]).stream
+        known = submodules(PACKAGE)
+        preset = [name for name in self._preset.get("datasets") or () if name in known]
+        for listed in (self.listed_datasets, preset):
+            if alike := [name for name in listed if self.source(name).stream == stream]:
                 return alike
         return own
+
+    def source(self, dataset: str) -> Source:
+        return source_of(self.data(dataset)) if dataset in self._own else source(dataset)
+
+    def sites(self, dataset: str) -> int:
+        """The number of clients that an own dataset names, or else 0."""
+        return self._own[dataset][1].sites if dataset in self._own else 0
 
     def choices(self, key: str, own: Sequence[T]) -> Sequence[T]:
         """A target's partitions or tasks. The user's list replaces them; a preset's narrows."""
@@ -106,12 +126,14 @@ class Plan:
 
     def data(self, name: str) -> Data:
         if name not in self._data:
-            config = self.config
+            config, (found, own) = self.config, self._own.get(name, (None, None))
             self._data[name] = Data(
                 name=name,
+                own=own,
+                found=found,
                 archives=tuple(
                     self._files.archive(official, config.archives, config.verify)
-                    for official in source(name).archives
+                    for official in (() if own else source(name).archives)
                 ),
                 train_per_class=config.train_per_class,
                 test_per_class=None if config.validation else config.test_per_class,
@@ -136,14 +158,16 @@ class Plan:
         clients: int | None = None,
         pruned: bool = False,
     ) -> Run:
-        config, data, origin = self.config, self.data(dataset), source(dataset)
+        config, data, origin = self.config, self.data(dataset), self.source(dataset)
         weights = Pruned(whole=self._weights) if pruned else self._weights
         method, settings = row.partition(":")[0], self.settings(row, swept)
         if origin.class_order:
             class_incremental(origin.class_order, tasks)  # refuses too many tasks
         if origin.parts and tasks > len(origin.parts):
             raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
-        clients = clients or config.clients
+        clients = self.sites(dataset) if partition == SITES else clients or config.clients
+        if not clients:
+            raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
         split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
         features = Features(data=data, weights=weights, mixed_precision=config.mixed_precision)
         clusters = settings.anchor_count()
@@ -162,6 +186,24 @@ class Plan:
         self._remember(run)
         return run
 
+    def _name(self, entry: str) -> str:
+        """The name of a known dataset, or of the one in a folder or CSV file."""
+        known = submodules(PACKAGE)
+        if entry in known or not (
+            "/" in entry or entry.lower().endswith(".csv") or is_there(entry)
+        ):
+            source(entry)
+            return entry
+        own = self._files.dataset(path := Path(entry).expanduser())
+        if (name := slug(own.label)) in known:
+            name = f"own_{name}"
+        if name in self._own:
+            raise UserError(f"datasets: {self._own[name][0]} and {path} have one name. Rename one.")
+        if max(own.sites, len(own.domains)) > 1000:
+            raise UserError(f"datasets: {path} has more than 1,000 clients or domains.")
+        self._own[name] = path, own
+        return name
+
     def _remember(self, job: Job) -> None:
         if job.key not in self.jobs:
             self.jobs |= {own.key: own for own in with_inputs([job])}
@@ -170,11 +212,16 @@ class Plan:
             raise UserError(f"this plans over {MOST_RUNS} runs: list fewer seeds or partitions.")
 
     def _check_backbone(self) -> None:
-        """A new NAME:TAG is checked in another process, since open_clip imports torch."""
         name, _, tag = (backbone := self.config.backbone).partition(":")
         known = name in ("demo", "hf-hub", "local-dir") or backbone == Config().backbone
         if not (known or self._weights.output(self.results).exists()):
-            command = [sys.executable, "-m", "fedduet.backbone.tags", name, tag]
-            check = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-            if check.returncode:
-                raise UserError(f"backbone: {check.stderr.strip()}")
+            _check_tag(name, tag)
+
+
+@cache
+def _check_tag(name: str, tag: str) -> None:
+    """In another process, since open_clip imports torch."""
+    command = [sys.executable, "-m", "fedduet.backbone.tags", name, tag]
+    check = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if check.returncode:
+        raise UserError(f"backbone: {check.stderr.strip()}")

@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
@@ -11,11 +11,15 @@ from typing import Any
 from fedduet.errors import UserError
 
 ROOT = Path(__file__).resolve().parent.parent
+MOUNTED: dict[str, Path] = {}
+"""Modules whose files lie outside the package."""
 _READ: dict[Path, bytes] = {}
 
 
 def locate(module: str) -> Path | None:
     """The file of a fedduet module; None for any other name."""
+    if module in MOUNTED:
+        return MOUNTED[module]
     parts = module.split(".")
     if parts[0] != "fedduet":
         return None
@@ -30,6 +34,7 @@ def locate(module: str) -> Path | None:
 def submodules(package: str) -> list[str]:
     """The names of the public modules in `package`."""
     names = {path.stem for path in ROOT.joinpath(*package.split(".")).iterdir()}
+    names |= {module.removeprefix(f"{package}.") for module in MOUNTED}
     public = (name for name in names if name.isidentifier() and not name.startswith("_"))
     return sorted(name for name in public if locate(f"{package}.{name}"))
 
@@ -40,20 +45,36 @@ def parse(module: str) -> ast.Module:
     if path is None:
         raise UserError(f"there is no module {module}.")
     try:
-        _READ[path] = path.read_bytes()
-        return ast.parse(_READ[path], str(path))
+        return ast.parse(_READ.setdefault(path, path.read_bytes()), str(path))
     except SyntaxError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}") from error
 
 
 def reread() -> bool:
     """Forget what was read if any of it has been edited since, and say whether it has."""
-    if all(path.exists() and path.read_bytes() == text for path, text in _READ.items()):
-        return False
-    _READ.clear()
+    if edited := any(map(_edited, _READ)):
+        _forget(list(_READ))
+    return edited
+
+
+def mount(modules: Mapping[str, Path]) -> bool:
+    """Replace `MOUNTED`, and say whether that changed any code."""
+    if changed := modules != MOUNTED or any(map(_edited, MOUNTED.values())):
+        _forget(MOUNTED.values())
+        MOUNTED.clear()
+        MOUNTED.update(modules)
+    return changed
+
+
+def _edited(path: Path) -> bool:
+    return path in _READ and not (path.exists() and path.read_bytes() == _READ[path])
+
+
+def _forget(paths: Iterable[Path]) -> None:
+    for path in paths:
+        _READ.pop(path, None)
     for function in (parse, fingerprint, _imports, _hash):
         function.cache_clear()
-    return True
 
 
 def origin(module: str, statement: ast.ImportFrom) -> str:

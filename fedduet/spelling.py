@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from fedduet.data.source import PACKAGE, source
@@ -16,6 +17,21 @@ def respelt(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("preset", "device", "optimisers", "evaluation"):
         if key in config:
             config[key] = _lower(config[key])
+    config = _lists(config)
+    if "experiments" in config and isinstance(experiments := config["experiments"] or {}, Mapping):
+        config["experiments"] = {
+            name: _lists(dict(own)) if isinstance(own, Mapping) else own
+            for name, own in experiments.items()
+        }
+    if isinstance(settings := config.get("settings", {}) or {}, Mapping):
+        named = {method_name(str(name)): own or {} for name, own in settings.items()}
+        if len(named) < len(settings):
+            raise UserError(f"settings: one method is listed twice in {', '.join(settings)}.")
+        config["settings"] = named
+    return config
+
+
+def _lists(config: dict[str, Any]) -> dict[str, Any]:
     lists: dict[str, Callable[[str], str]] = {
         "methods": row_name,
         "datasets": dataset_name,
@@ -24,15 +40,10 @@ def respelt(config: Mapping[str, Any]) -> dict[str, Any]:
         "seeds": str,
     }
     for key, spell in lists.items():
-        if isinstance(config.get(key), str):
-            config[key] = config[key].split(",")
+        if isinstance(text := config.get(key), str | Path):
+            config[key] = [text] if key == "datasets" and is_there(text) else str(text).split(",")
         if isinstance(items := config.get(key), list | tuple):
-            config[key] = [spell(item.strip()) if isinstance(item, str) else item for item in items]
-    if isinstance(settings := config.get("settings", {}) or {}, Mapping):
-        named = {method_name(str(name)): own or {} for name, own in settings.items()}
-        if len(named) < len(settings):
-            raise UserError(f"settings: one method is listed twice in {', '.join(settings)}.")
-        config["settings"] = named
+            config[key] = [spell(str(i).strip()) if isinstance(i, str | Path) else i for i in items]
     return config
 
 
@@ -48,7 +59,15 @@ def method_name(text: str) -> str:
 
 
 def dataset_name(text: str) -> str:
-    return _match(text, submodules(PACKAGE), lambda name: source(name).label)
+    """A path stays one, even to a folder that is named after a known dataset."""
+    return text if "/" in text else _match(text, submodules(PACKAGE), lambda n: source(n).label)
+
+
+def is_there(path: str | Path) -> bool:
+    try:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a path, or of an unknown user
+        return False
 
 
 def _match(text: str, names: Iterable[str], label: Callable[[str], str]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fedduet.backbone.jobs import Features
 from fedduet.data.jobs import Data
-from fedduet.data.source import source
+from fedduet.data.source import source_of
 from fedduet.federation.jobs import Run
 from fedduet.job import Job
 from fedduet.paper.targets import FULL_TUNING
@@ -32,7 +32,7 @@ class Workload(NamedTuple):
 
 def images(data: Data) -> tuple[float, float]:
     """The training and test images that the official archives would give."""
-    origin = source(data.name)
+    origin = source_of(data)
     size = origin.size
     groups = size.classes * (len(origin.parts) if origin.stream == "domain" else 1)
     train = min(size.train, groups * (data.train_per_class or math.inf))
@@ -50,7 +50,7 @@ def workload(run: Run) -> Workload:
 
 
 def task_classes(run: Run) -> float:
-    origin = source(run.data.name)
+    origin = source_of(run.data)
     return origin.size.classes / (1 if origin.stream == "domain" else run.partition.tasks)
 
 

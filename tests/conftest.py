@@ -1,5 +1,8 @@
+import itertools
+import json
 import os
 import shutil
+from pathlib import Path
 
 import open_clip
 import pytest
@@ -7,10 +10,30 @@ import torch
 
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
+from fedduet.own_methods import mount
 from fedduet.source_code import ROOT
 from tests.world import ARCHITECTURE, World, tiny_model
 
 torch.set_num_threads(min(2, torch.get_num_threads()))  # more only slow the tiny models down
+
+
+def pytest_addoption(parser):
+    """These carry the arguments of `fedduet check`."""
+    parser.addoption("--method", type=Path, help="test only the method in this file")
+    parser.addoption("--public", default="", help="its clients' entries that may be sent")
+    parser.addoption("--learn-with", type=json.loads, default={}, help="its settings, as JSON")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.own_methods = mount(filter(None, [config.getoption("method")]))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.own_methods:
+        methods = (getattr(item, "callspec", None) and item.callspec.params for item in items)
+        kept = [own and own.get("method") in config.own_methods for own in methods]
+        items[:] = itertools.compress(items, kept)
 
 
 def pytest_runtest_setup(item):

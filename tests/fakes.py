@@ -4,7 +4,7 @@ import numpy as np
 
 from fedduet.data import store
 from fedduet.data.jobs import Data
-from fedduet.data.source import source
+from fedduet.data.source import source_of
 from fedduet.evaluation import jobs as inversion
 from fedduet.federation.record import ARRAYS, FORMAT, Count, Record
 from fedduet.seeds import derive
@@ -28,7 +28,7 @@ def finish(order, scores=None, only=lambda job: True):
 
 
 def write_run(run, path, steps, rng):
-    origin = source(run.data.name)
+    origin = source_of(run.data)
     Record(
         key=run.key,
         run=run.model_dump(mode="json"),

@@ -14,7 +14,7 @@ TABLE = "results/table1.tex"
 
 
 def copy_project(folder):
-    for name in ("fedduet", "workflow", "profiles", "envs"):
+    for name in ("fedduet", "workflow", "profiles", "envs", "examples"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Snakefile", "config.yaml"):
         shutil.copy(ROOT / name, folder)

@@ -1,10 +1,12 @@
 """What users have stored must keep opening. Never regenerate a file in samples/; add a version."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
+from fedduet.api import load_model
 from fedduet.attempt import standing
 from fedduet.backbone.anchors import read_anchors
 from fedduet.backbone.features import read_features
@@ -41,6 +43,13 @@ def test_version_1_of_a_stopped_run():
     assert saved.arrays["task/0/image_to_text"].sum() == 50
     now = standing(V1 / "stopped" / "record.json")
     assert (now.state, now.done, now.reason[:18]) == ("failed", 2 / 3, "stopped by SIGTERM")
+
+
+def test_version_1_of_a_saved_model_predicts_as_it_did(tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, tmp_path / "backbone")
+    model = load_model(shutil.copy(V1 / "model" / "client0.npz", tmp_path))
+    (guess,) = model.predict([V1 / "model" / "oak.png"])
+    assert (guess.label, guess.probability) == ("lawn mower", pytest.approx(0.28975, abs=1e-4))
 
 
 def test_version_1_of_the_inversion():

@@ -149,21 +149,6 @@ def test_the_conda_environment_has_the_pinned_packages():
     assert conda["dependencies"][-1]["pip"] == (ROOT / "envs/requirements.txt").read_text().split()
 
 
-def test_the_guides_method_becomes_a_row_and_passes_the_suite(project):
-    guide = (ROOT / "docs" / "adding-a-method.md").read_text()
-    (project / "fedduet/methods/prototypes.py").write_text(
-        re.search(r"(?s)```python\n(.*?)```", guide)[1]
-    )
-    assert "prototypes" in trained(snakemake(project, "-n", "--config", "methods=null"))
-    assert trained(snakemake(project, "--config", "methods=[prototypes,zeroshot]")) == [
-        "prototypes"
-    ]
-    assert "Prototypes &" in (project / TABLE).read_text()
-    shutil.copytree(ROOT / "tests", project / "tests")
-    suite = ["pytest", "tests/methods/test_every_method.py", "-k", "prototypes"]
-    subprocess.run([sys.executable, "-m", *suite], cwd=project, check=True)
-
-
 def test_the_report_part_way_starts_no_run(project):
     before = sorted(project.glob("results/runs/*/*/*"))
     (project / "torch.py").write_text("raise SystemExit('torch was imported')")

@@ -115,7 +115,8 @@ class Backbone:
         return self.model.token_embedding(self._words[text])
 
     def names(self, classes: Sequence[str]) -> Names:
-        ids = [[*tokenizer().encode(f"{name}."), tokenizer().eot_token_id] for name in classes]
+        texts = (name.replace("_", " ") + "." for name in classes)
+        ids = [[*tokenizer().encode(text), tokenizer().eot_token_id] for text in texts]
         padded = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in ids], batch_first=True)
         ends = torch.tensor([len(row) - 1 for row in ids])
         return Names(padded.to(self.device), ends.to(self.device))

@@ -6,6 +6,10 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from fedduet.job import Job
+from fedduet.values import Value
+
+SITES = "sites"
+"""The partition that an own dataset's `client` column gives."""
 
 
 class Archive(Job):
@@ -27,27 +31,42 @@ class Archive(Job):
         return self.found or results / "store" / "archives" / self.key / self.name
 
 
+class Own(Value):
+    """What planning knows of the user's own dataset."""
+
+    label: str
+    checksum: str
+    sizes: tuple[int, int, int]
+    """Classes, training images and test images."""
+    domains: tuple[str, ...]
+    sites: int
+
+
 class Data(Job):
     """A dataset's prepared images."""
 
     builder = "fedduet.data.prepare"
+    unkeyed = frozenset({"found"})
 
     name: str
     archives: tuple[Archive, ...] = ()
+    own: Own | None = None
+    found: Path | None = None
+    """The folder or CSV file of an own dataset."""
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
     validation: float = Field(0, ge=0, lt=1)
 
     def modules(self) -> tuple[str, ...]:
-        return (self.builder, f"fedduet.data.sources.{self.name}")
+        return (self.builder, f"fedduet.data.{'own' if self.own else f'sources.{self.name}'}")
 
     def output(self, results: Path) -> Path:
         return results / "store" / "images" / self.name / self.key / "manifest.json"
 
 
 def concentration(scheme: str) -> float | None:
-    """Dirichlet's β in a partition's name; None for `iid`."""
-    if scheme == "iid":
+    """Dirichlet's β in a partition's name; None for `iid` and `sites`."""
+    if scheme in ("iid", SITES):
         return None
     try:
         beta = float(scheme.removeprefix("beta")) if scheme.startswith("beta") else 0
@@ -60,7 +79,7 @@ def concentration(scheme: str) -> float | None:
 
 def _canonical(scheme: str) -> str:
     beta = concentration(scheme)
-    return "iid" if beta is None else f"beta{beta:.12g}"
+    return scheme if beta is None else f"beta{beta:.12g}"
 
 
 Scheme = Annotated[str, AfterValidator(_canonical)]

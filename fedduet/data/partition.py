@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedduet.data.jobs import Partition, concentration
+from fedduet.data.jobs import SITES, Partition, concentration
 from fedduet.data.store import Store
 from fedduet.files import Format
 from fedduet.seeds import derive
@@ -39,8 +39,11 @@ def build(job: Partition, results: Path) -> None:
     owners = np.full(len(store), -1)
     for task in store.tasks(job.tasks):
         rows = store.task_rows(task, test=False)
-        rng = derive(job.seed, "partition", task.index)
-        owners[rows] = split(store.labels[rows], job.clients, concentration(job.scheme), rng)
+        if job.scheme == SITES:
+            owners[rows] = store.sites[rows]
+        else:
+            rng = derive(job.seed, "partition", task.index)
+            owners[rows] = split(store.labels[rows], job.clients, concentration(job.scheme), rng)
     FORMAT.write_arrays(job.output(results), {"owners": owners})
 
 

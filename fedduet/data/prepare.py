@@ -1,6 +1,7 @@
 """From archives to a store: the caps per class, and the validation split."""
 
 import gzip
+import importlib
 import os
 import pickle
 import tarfile
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedduet.data.jobs import Data
-from fedduet.data.source import Contents, Entry, source_module
+from fedduet.data.source import Contents, Entry, source_of
 from fedduet.data.store import write_store
 from fedduet.data.tars import refuse_escapes
 from fedduet.errors import UserError
@@ -31,8 +32,7 @@ MALFORMED = (
 
 
 def build(job: Data, results: Path) -> None:
-    module = source_module(job.name)
-    source = module.SOURCE
+    reader, source = importlib.import_module(job.modules()[-1]), source_of(job)
     paths = [archive.output(results) for archive in job.archives]
     for archive, path in zip(job.archives, paths, strict=True):
         if (found := sha256(path)) != archive.sha256:
@@ -41,7 +41,7 @@ def build(job: Data, results: Path) -> None:
         for path in (path for path in paths if path.suffix == ".zip"):
             with zipfile.ZipFile(path) as zipped:
                 refuse_escapes(zipped)
-        with module.read(*paths) as contents:
+        with reader.read(job.found, job.own) if job.own else reader.read(*paths) as contents:
             order = source.class_order or range(len(contents.classes))
             if len(contents.classes) != len(order):
                 raise ValueError(f"{len(contents.classes)} classes, not {len(order)}")
@@ -49,6 +49,7 @@ def build(job: Data, results: Path) -> None:
                 job.output(results),
                 *select(contents, job),
                 side=source.side,
+                upright=bool(job.own),
                 threads=int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1)),
                 label=source.label,
                 stream=source.stream,
@@ -57,7 +58,7 @@ def build(job: Data, results: Path) -> None:
                 class_order=list(order),
             )
     except MALFORMED as error:
-        names = ", ".join(map(str, paths))
+        names = job.found or ", ".join(map(str, paths))
         raise UserError(f"cannot read {names} as {source.label}: {error!r}") from error
 
 

@@ -4,13 +4,13 @@ import importlib
 import io
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from fedduet.data.jobs import Archive
+from fedduet.data.jobs import Archive, Data
 from fedduet.data.stream import Stream
 from fedduet.data.tars import Members
 from fedduet.errors import UserError, unknown
@@ -54,6 +54,8 @@ class Entry(NamedTuple):
     label: int
     load: Callable[[], bytes]
     part: int = 0
+    site: int = -1
+    """The client that holds it, if the dataset says so."""
 
 
 class Contents(NamedTuple):
@@ -62,14 +64,20 @@ class Contents(NamedTuple):
     test: Iterable[Entry]
 
 
-def source_module(name: str) -> ModuleType:
+@cache
+def source(name: str) -> Source:
     if name not in (known := submodules(PACKAGE)):
         raise UserError(unknown("dataset", name, known))
-    return importlib.import_module(f"{PACKAGE}.{name}")
+    return importlib.import_module(f"{PACKAGE}.{name}").SOURCE
 
 
-def source(name: str) -> Source:
-    return source_module(name).SOURCE
+def source_of(data: Data) -> Source:
+    if (own := data.own) is None:
+        return source(data.name)
+    size, domains = Size(*own.sizes), {domain: domain for domain in own.domains}
+    if domains:
+        return Source(own.label, size, (), stream="domain", parts=domains, side=PHOTO_SIDE)
+    return Source(own.label, size, (), tuple(range(size.classes)), side=PHOTO_SIDE)
 
 
 def official(base: str, checksums: Mapping[str, str], *mirrors: str) -> tuple[Archive, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedduet.data.source import Entry
 from fedduet.data.stream import Task, class_incremental, sequence
@@ -37,6 +37,11 @@ class Store:
     def names(self) -> np.ndarray:
         return FORMAT.read_arrays(self._index, "names")["names"]
 
+    @property
+    def sites(self) -> np.ndarray:
+        """Each training image's client, in a dataset that names them."""
+        return FORMAT.read_arrays(self._index, "sites")["sites"]
+
     def image(self, row: int) -> Image.Image:
         return _decode(self._bytes[self._offsets[row] : self._offsets[row + 1]].tobytes())
 
@@ -64,18 +69,24 @@ def write_store(
     test: list[Entry],
     *,
     side: int | None = None,
+    upright: bool = False,
     threads: int = 1,
     **facts: Any,
 ) -> None:
-    """`facts` go into the manifest, and must include `classes`. For `side`, see `Source`."""
+    """`facts` go into the manifest, and must include `classes`. For `side`, see `Source`.
+
+    With `side`, `upright` stores photographs as a viewer shows them. Published datasets do without,
+    since their usual loaders ignore a camera's rotation.
+    """
     entries, offsets = train + test, [0]
     with atomic(manifest.with_name("images.bin")) as scratch, scratch.open("wb") as file:
-        for content in _contents(entries, side, threads):
+        for content in _contents(entries, side, upright, threads):
             offsets.append(offsets[-1] + file.write(content))
     labels, parts = np.array([(entry.label, entry.part) for entry in entries]).T
     is_test = np.arange(len(entries)) >= len(train)
     index = {"offsets": offsets, "labels": labels, "parts": parts, "is_test": is_test}
-    names = [entry.name for entry in entries]
+    names, sites = [entry.name for entry in entries], [entry.site for entry in entries]
+    index |= {"sites": sites} if max(sites) >= 0 else {}
     FORMAT.write_arrays(manifest.with_name("index.npz"), index | {"names": names})
 
     def sizes(own: Any) -> dict[str, int]:
@@ -87,14 +98,18 @@ def write_store(
     FORMAT.write_json(manifest, {**facts, **sizes(slice(None)), "parts": by_part})
 
 
-def _contents(entries: list[Entry], side: int | None, threads: int) -> Iterator[bytes]:
+def _contents(
+    entries: list[Entry], side: int | None, upright: bool, threads: int
+) -> Iterator[bytes]:
     """Archives are read by this thread alone, and images decoded by a pool, a few at a time."""
 
     def convert(entry: Entry, encoded: bytes) -> bytes:
         try:
-            image = _decode(encoded)  # even if only to fail now, and not hours into a run
-        except OSError as error:
-            raise UserError(f"{entry.name} is not a readable image: {error}") from error
+            # Even if only to fail now, and not hours into a run.
+            image = _as_shown(encoded) if upright else _decode(encoded)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+            raise UserError(f"{entry.name} is not a readable image: {reason}") from error
         return _raw(image, side) if side else encoded
 
     with ThreadPoolExecutor(threads) as pool:
@@ -116,3 +131,12 @@ def _raw(image: Image.Image, side: int) -> bytes:
 
 def _decode(encoded: bytes) -> Image.Image:
     return Image.open(io.BytesIO(encoded)).convert("RGB")
+
+
+def _as_shown(encoded: bytes) -> Image.Image:
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded)))
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

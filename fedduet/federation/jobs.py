@@ -36,3 +36,17 @@ class Run(Job):
 
     def output(self, results: Path) -> Path:
         return results / "runs" / self.name / self.key / "record.json"
+
+
+class Models(Job):
+    """Each client's final model. A record keeps no weights, so this trains its run anew."""
+
+    builder = "fedduet.federation.saved"
+
+    run: Run
+
+    def inputs(self) -> list[Job]:
+        return self.run.inputs()
+
+    def output(self, results: Path) -> Path:
+        return results / "models" / self.run.name / self.key / "client0.npz"

@@ -55,7 +55,7 @@ class Federation:
         self.log: list[dict[str, Any]] = []
         self.peak_memory = 0
         self._links = [Link(client, self._count) for client in self.order]
-        self._deployed: dict[int, Message] = {}
+        self.deployed: dict[int, Message] = {}
         self._bytes: Counter[str] = Counter()
         self._tap = tap
 
@@ -87,7 +87,7 @@ class Federation:
 
     def predictor(self, client: int, classes: Classes) -> Predictor:
         """The client's classifier after a task, valid until the next one is made."""
-        return self._predictor(client, self._deployed[client], classes)
+        return self._predictor(client, self.deployed[client], classes)
 
     def preview(self, task: Task, client: int, classes: Classes) -> Predictor:
         """The classifier that the client would get now. It is no traffic, and changes no state."""
@@ -171,7 +171,7 @@ class Federation:
         return [client for client in present if client in chosen]
 
     def _receive(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
-        self._deployed[turn.client] = message
+        self.deployed[turn.client] = message
         return {}
 
     def _count(self, direction: str, client: int, payload: Message) -> None:

@@ -33,10 +33,7 @@ LIBRARIES = ("torch", "torchvision", "open_clip_torch", "numpy", "pillow", "scik
 
 def build(job: Run, results: Path) -> None:
     with Keeper(job.output(results).with_name(CHECKPOINT)) as keeper:
-        training = Training(job, results, keeper)
-        first, rounds = training.resume()
-        for task in training.tasks[first:]:
-            training.learn(task, rounds if task.index == first else 0)
+        (training := Training(job, results, keeper)).finish()
         training.write(job.output(results))
 
 
@@ -64,6 +61,11 @@ class Training:
         self.hardware = {"device": [device_name(device)], "precision": [precision]}
         self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
 
+    def finish(self) -> None:
+        first, rounds = self.resume()
+        for task in self.tasks[first:]:
+            self.learn(task, rounds if task.index == first else 0)
+
     def learn(self, task: Task, rounds_done: int) -> None:
         """The rest of a task, and its scores."""
         federation, evaluator = self.federation, self.evaluator
@@ -79,7 +81,8 @@ class Training:
         self._spent("training")
         accuracy = evaluator.score(task, federation.predictor, final=task is self.tasks[-1])
         self._spent("evaluation")
-        self._reach(task.index + 1, 0)
+        if task is not self.tasks[-1]:  # the last downloads are in no checkpoint, and may be saved
+            self._reach(task.index + 1, 0)
         self._report(task, federation.method.rounds + 1, f"accuracy {accuracy:.2f}%")
 
     def resume(self) -> tuple[int, int]:

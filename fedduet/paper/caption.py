@@ -8,12 +8,11 @@ from typing import Any
 
 from fedduet.config import Config, load_config
 from fedduet.data.jobs import Data
-from fedduet.data.source import source
+from fedduet.data.source import source_of
 from fedduet.federation.jobs import Run
 from fedduet.job import Job
 from fedduet.paper.measures import Results
 from fedduet.paper.order import Section
-from fedduet.plan import Plan
 from fedduet.registry import row_label
 
 PROTOCOLS = {
@@ -38,7 +37,7 @@ def comparable(section: Section) -> bool:
     return (
         all(getattr(config, key) == getattr(_paper(), key) for key in PAPER_KEYS)
         and not any(section.plan.changed_settings(method) for method in _methods(section))
-        and all(name in papers and _is_official(own) for name, own in data.items())
+        and all(name in papers and _is_official(own) and not own.own for name, own in data.items())
     )
 
 
@@ -71,7 +70,7 @@ def _reading_aids(section: Section) -> Iterator[str]:
 
 
 def _departures(section: Section, results: Results) -> Iterator[str]:
-    plan, config = section.plan, section.plan.config
+    config = section.plan.config
     yield f"Not comparable with the paper: preset {config.preset}, {backbone_name(config)}."
     stored = [own for job in section.jobs.values() if (own := results.get(job))]
     sizes = {own.job.data.name: own.record.data for own in stored if isinstance(own.job, Run)}
@@ -82,16 +81,20 @@ def _departures(section: Section, results: Results) -> Iterator[str]:
             counts = f"{size['n_train']:,} training and {size['n_test']:,} {scored} images"
             yield f"{size['label']}{origin}: {counts}."
         elif origin:
-            yield f"{source(data.name).label}{origin}."
+            yield f"{source_of(data).label}{origin}."
     if _methods(section):
-        yield _training(config, section.target.parts[0].clients or config.clients)
-        yield from _changed_settings(plan, _methods(section))
+        clients = {job.partition.clients for job in section.jobs.values() if isinstance(job, Run)}
+        yield _training(config, " or ".join(map(str, sorted(clients))))
+        yield from _changed_settings(section)
 
 
-def _changed_settings(plan: Plan, methods: list[str]) -> Iterator[str]:
-    labels = defaultdict(list)
-    for row in methods:
-        changes = ", ".join(f"{k}={v}" for k, v in plan.changed_settings(row).items())
+def _changed_settings(section: Section) -> Iterator[str]:
+    """Without those that all of a method's rows set for themselves."""
+    labels, arms = defaultdict(list), [slot.arm for _, own in section.parts for slot in own]
+    for row in _methods(section):
+        swept = set.intersection(*(set(arm.settings) for arm in arms if arm.row == row))
+        settings = section.plan.changed_settings(row)
+        changes = ", ".join(f"{k}={v}" for k, v in settings.items() if k not in swept)
         labels[changes].append(row_label(row))
     return (f"{', '.join(own)}: {changes}." for changes, own in labels.items() if changes)
 
@@ -104,7 +107,7 @@ def backbone_name(config: Config) -> str:
     return f"backbone {config.backbone}"
 
 
-def _training(config: Config, clients: int) -> str:
+def _training(config: Config, clients: str) -> str:
     facts = [f"Clients: {clients}", f"rounds per task: {config.rounds}"]
     if config.participation < 1:
         facts.append(f"participation: {config.participation:g}")
@@ -127,7 +130,7 @@ def _data(job: Job) -> Data:
 
 
 def _is_official(data: Data) -> bool:
-    return [a.sha256 for a in data.archives] == [a.sha256 for a in source(data.name).archives]
+    return [a.sha256 for a in data.archives] == [a.sha256 for a in source_of(data).archives]
 
 
 @cache

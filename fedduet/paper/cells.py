@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -53,14 +54,18 @@ def fill(slots: Iterable[Slot], results: Results) -> list[Cell]:
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
-    """Numbers get eight digits, and NaN is left empty."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(header)
-    for row in rows:
-        writer.writerow(
-            ("" if math.isnan(v) else f"{v:.8g}") if isinstance(v, float) else v for v in row
-        )
-    return text.getvalue().encode()
+    writer.writerows(map(_field, row) for row in rows)
+    return text.getvalue().encode(errors="surrogateescape")
+
+
+def _field(value: object) -> object:
+    """Numbers get eight digits, NaN is left empty, and no text becomes a spreadsheet's formula."""
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.8g}"
+    formula = isinstance(value, str) and re.match(r"[=+@]|-(?![\d.]+$)", value)
+    return f"'{value}" if formula else value
 
 
 def cells_csv(cells: Iterable[Cell]) -> bytes:

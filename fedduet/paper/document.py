@@ -27,7 +27,7 @@ def write(order: Order, results: Results) -> list[bytes]:
                 items.append({"title": title(section.name), "caption": caption(section, results)})
             else:
                 (folder / f"{i}.tex").write_text(as_latex(section, results, order.key), "utf-8")
-                items.append({"number": int(section.name.removeprefix("table")), "caption": None})
+                items.append({"number": section.number, "caption": None})
         config = order.plan.config
         facts = {"key": order.key, "preset": config.preset, "backbone": backbone_name(config)}
         (folder / "paper.tex").write_text(

@@ -1,30 +1,37 @@
 """An order for one output: the tables and figures in it, planned under one configuration."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from fedduet.errors import UserError, unknown
 from fedduet.files import atomic
 from fedduet.job import Job
 from fedduet.paper.experiments import TARGETS
 from fedduet.paper.measures import Results
+from fedduet.paper.own_experiments import declare
 from fedduet.paper.slots import plan_part
 from fedduet.plan import Plan
 from fedduet.source_code import fingerprint
 
 HERE = Path(__file__).parent
-NAMES = (*TARGETS, "report", "paper")
+WHOLE = ("report", "paper")
 
 
 class Section:
     """One table or figure."""
 
     def __init__(self, plan: Plan, name: str) -> None:
-        self.plan, self.name, self.target = plan, name, TARGETS[name]
-        self.parts = [(part, plan_part(plan, part)) for part in self.target.parts]
+        self.name = name
+        self.plan, self.target = (plan, TARGETS[name]) if name in TARGETS else declare(plan, name)
+        self.parts = [(part, plan_part(self.plan, part)) for part in self.target.parts]
+        tables = [own for own in names(plan) if files(own)[0].endswith(".tex")]
+        self.number = tables.index(name) + 1 if name in tables else None
+        """Of a table. The user's own follow the paper's."""
 
     @cached_property
     def jobs(self) -> dict[str, Job]:
@@ -36,10 +43,11 @@ class Order:
     """A table, a figure, the `report`, or the `paper` with all of them."""
 
     def __init__(self, plan: Plan, name: str) -> None:
-        if name not in NAMES:
-            raise UserError(unknown("target", name, NAMES))
+        if name not in (known := names(plan)):
+            raise UserError(unknown("target", name, known))
         self.plan, self.name = plan, name
-        self.sections = [Section(plan, own) for own in ([name] if name in TARGETS else TARGETS)]
+        within = known[: -len(WHOLE)] if name in WHOLE else [name]
+        self.sections = [Section(plan, own) for own in within]
         self.jobs = {key: job for section in self.sections for key, job in section.jobs.items()}
         self.writer, self.files = _writer_and_files(name)
 
@@ -68,6 +76,18 @@ class Order:
                 stack.enter_context(atomic(path)).write_bytes(content)
 
 
+def names(plan: Plan) -> list[str]:
+    return [*TARGETS, *plan.config.experiments, *WHOLE]
+
+
+def checked_plan(config: Mapping[str, Any], results: Path) -> Plan:
+    """A fault in an own experiment is an error whichever target is asked for."""
+    plan = Plan(config, results)
+    for name in plan.config.experiments:
+        declare(plan, name)
+    return plan
+
+
 def files(name: str) -> list[str]:
     return _writer_and_files(name)[1]
 
@@ -84,6 +104,6 @@ def _writer_and_files(name: str) -> tuple[str, list[str]]:
         return "fedduet.paper.report", ["report.html", "comparison.csv", "claims.csv"]
     if name == "paper":
         return "fedduet.paper.document", ["paper.pdf"]
-    if TARGETS[name].drawing:
+    if name in TARGETS and TARGETS[name].drawing:
         return "fedduet.paper.figures.render", [f"{name}.{kind}" for kind in ("pdf", "png", "csv")]
     return "fedduet.paper.tables", [f"{name}.tex", f"{name}.csv"]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from fedduet.data.jobs import concentration
-from fedduet.data.source import source
+from fedduet.data.jobs import SITES, concentration
 from fedduet.job import Job
 from fedduet.paper.measures import METRICS
 from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES, Arm, Part
@@ -68,17 +67,14 @@ def plan_part(plan: Plan, part: Part) -> list[Slot]:
 
 def grid(plan: Plan, part: Part) -> list[tuple[str, str, int]]:
     """The part's datasets, partitions and numbers of tasks under this configuration."""
-    return [
-        (dataset, partition, tasks)
-        for dataset, partition in product(
-            plan.datasets(part.datasets), plan.choices("partitions", part.partitions)
-        )
-        for tasks in (
-            [len(source(dataset).parts)]
-            if source(dataset).parts
-            else plan.choices("tasks", part.tasks)
-        )
-    ]
+    cells: list[tuple[str, str, int]] = []
+    for dataset in plan.datasets(part.datasets):
+        partitions, parts = plan.choices("partitions", part.partitions), plan.source(dataset).parts
+        if plan.sites(dataset) and not (part.clients or plan.given.get("partitions")):
+            partitions = [SITES]
+        tasks = [len(parts)] if parts else plan.choices("tasks", part.tasks)
+        cells += product([dataset], partitions, tasks)
+    return cells
 
 
 def _arms(plan: Plan, part: Part) -> list[Arm]:
@@ -104,15 +100,15 @@ def _run_slots(plan: Plan, part: Part) -> Iterator[Slot]:
             "pruned": part.pruned,
         }
         runs = [plan.run(arm.row, dataset, partition, tasks, s, **how) for s in _seeds(plan, part)]
-        beta, papers = concentration(partition), _papers_dataset(part, dataset)
+        papers = _papers_dataset(plan, part, dataset)
         place = {
-            "dataset": source(dataset).label,
-            "partition": "IID" if beta is None else f"Non-IID (β={beta:g})",
+            "dataset": plan.source(dataset).label,
+            "partition": _partition_label(partition),
             "tasks": f"T={tasks}",
             "arm": arm.label,
             "across": arm.across,
         }
-        papers_tasks = tasks in part.tasks or bool(source(dataset).parts)
+        papers_tasks = tasks in part.tasks or bool(plan.source(dataset).parts)
         in_paper = papers and papers_tasks and partition in part.partitions
         for (at, suffix, labels), name in product(
             _moments(plan, part, dataset, tasks), part.metrics
@@ -137,7 +133,7 @@ def _moments(
     if part.each == "task":
         return [(i, f"task={i}", {"step": f"Task {i}"}) for i in range(tasks)]
     if part.each == "part":
-        parts = enumerate(source(dataset).parts.items())
+        parts = enumerate(plan.source(dataset).parts.items())
         return [(i, f"column={name}", {"step": label}) for i, (name, label) in parts]
     if part.each == "zeta":
         return [(i / 10, f"zeta={i / 10:g}", {}) for i in range(11)]
@@ -154,27 +150,28 @@ def _moments(
 def _attack_slots(plan: Plan, part: Part) -> Iterator[Slot]:
     for dataset in plan.datasets(part.datasets):
         jobs = [plan.inversion(dataset, seed) for seed in _seeds(plan, part)]
+        papers = _papers_dataset(plan, part, dataset)
         cases = product(enumerate(jobs[0].attacks), enumerate(jobs[0].steps), part.metrics)
         for (attack, (batch, noise)), (moment, step), name in cases:
             variant = f"sigma={noise:g};iter={step}" + ";batch=1" * (batch == 1)
             key = Key(part.id, dataset, "", "", "fedduet", variant, name)
             labels = {
-                "dataset": source(dataset).label,
+                "dataset": plan.source(dataset).label,
                 "across": f"Batch of {batch}",
                 "group": f"σ={noise:g}",
                 "step": str(step),
                 "metric": METRICS[name].label,
             }
             seeds = [[Term(job, name, (attack, moment))] for job in jobs]
-            yield Slot(key, labels, seeds, Arm(""), key if _papers_dataset(part, dataset) else None)
+            yield Slot(key, labels, seeds, Arm(""), key if papers else None)
 
 
 def _size_slots(plan: Plan, part: Part) -> Iterator[Slot]:
     streams = defaultdict(list)
     for name in part.datasets:
-        streams[source(name).stream].append(name)
+        streams[plan.source(name).stream].append(name)
     for dataset in (name for own in streams.values() for name in plan.datasets(own)):
-        origin = source(dataset)
+        origin = plan.source(dataset)
         members: list[tuple[Any, tuple[str, str]]] = [(None, (dataset, origin.label))]
         if origin.stream == "task" and origin.archives:
             members = list(enumerate(origin.parts.items()))
@@ -213,7 +210,15 @@ def _seeds(plan: Plan, part: Part) -> list[int]:
     return plan.config.seeds[: 1 if part.one_seed else None]
 
 
-def _papers_dataset(part: Part, dataset: str) -> str:
-    if dataset in part.datasets:
+def _partition_label(scheme: str) -> str:
+    if (beta := concentration(scheme)) is None:
+        return "Own sites" if scheme == SITES else "IID"
+    return f"Non-IID (β={beta:g})"
+
+
+def _papers_dataset(plan: Plan, part: Part, dataset: str) -> str:
+    """The one whose printed values stand beside ours. Only the demo's stand in for another."""
+    data = plan.data(dataset)
+    if dataset in part.datasets and not data.own:
         return dataset
-    return "" if source(dataset).archives else part.datasets[0]
+    return "" if data.archives or data.own else part.datasets[0]

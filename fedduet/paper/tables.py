@@ -17,7 +17,7 @@ def write(order: Order, results: Results) -> list[bytes]:
 def as_latex(section: Section, results: Results, key: str) -> str:
     return template("table.tex.j2").render(
         key=key,
-        number=int(section.name.removeprefix("table")),
+        number=section.number,
         caption=caption(section, results),
         layouts=[arrange(part, fill(slots, results)) for part, slots in section.parts],
     )

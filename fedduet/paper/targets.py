@@ -1,5 +1,6 @@
 """The vocabulary in which experiments.py declares the paper's tables and figures."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -72,4 +73,4 @@ class Target:
 
 def title(name: str) -> str:
     """table5_pictures -> Table 5 pictures."""
-    return name.replace("table", "Table ").replace("figure", "Figure ").replace("_", " ")
+    return re.sub(r"^(table|figure)(?=\d)", r"\1 ", name).replace("_", " ").capitalize()

@@ -16,18 +16,18 @@ def order_inputs(name):
 
 
 def everything(wildcards):
-    names = list(NAMES)
+    wanted = list(NAMES)
     if not shutil.which("pdflatex"):
         print("fedduet: there is no pdflatex, so paper.pdf is left out.", file=sys.stderr)
-        names.remove("paper")
-    return [str(RESULTS / files(name)[0]) for name in names]
+        wanted.remove("paper")
+    return [str(RESULTS / files(name)[0]) for name in wanted]
 
 
 for name in NAMES:
 
     rule:
         name:
-            name
+            f"experiment_{name}" if name in PLAN.config.experiments else name
         input:
             order_inputs(name),
         output:

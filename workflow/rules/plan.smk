@@ -11,21 +11,22 @@ from snakemake.settings.types import DeploymentMethod
 sys.path.insert(0, workflow.basedir)
 
 from fedduet import gpus, workload
+from fedduet.data.jobs import Archive
 from fedduet.errors import UserError
 from fedduet.handover import as_json, build_options, order_file, place_order
-from fedduet.paper.order import NAMES, Order, files, outputs
-from fedduet.plan import Plan
+from fedduet.paper.order import Order, checked_plan, files, names, outputs
 
 RESULTS = Path("results")
 
 try:
-    PLAN = Plan(config, RESULTS)
+    PLAN = checked_plan(config, RESULTS)
 except UserError as error:
     sys.exit(f"fedduet: {error}")
 
 if workflow.is_main_process:
     print(PLAN.banner(), file=sys.stderr)
 
+NAMES = names(PLAN)
 THREADS = PLAN.config.threads
 GPUS = int(PLAN.config.device != "cpu")
 if "gpu" not in workflow.global_resources and (present := gpus.visible()):
@@ -83,7 +84,7 @@ def job_inputs(wildcards):
     """An output is never stale, so neither the age nor the loss of an input repeats its job."""
     job = planned(wildcards)
     # The user's own archives are left out: Snakemake would read braces in a path as wildcards.
-    built = [needed for needed in job.inputs() if not getattr(needed, "found", None)]
+    built = [needed for needed in job.inputs() if not (isinstance(needed, Archive) and needed.found)]
     paths = [needed.output(RESULTS) for needed in built]
     done = job.output(RESULTS).exists()
     return [ancient(str(path)) for path in paths if path.exists() or not done]

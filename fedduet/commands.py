@@ -1,0 +1,146 @@
+"""What each `fedduet` command does."""
+
+import json
+import subprocess
+import sys
+from argparse import Namespace
+from functools import reduce
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedduet import api
+from fedduet.config import own_method_files, read_yaml
+from fedduet.errors import UserError
+from fedduet.files import write_text
+from fedduet.forecast import Forecast
+from fedduet.handover import read_order
+from fedduet.job import Job
+from fedduet.own_methods import mount
+from fedduet.paper.cells import as_csv
+from fedduet.paper.measures import Results
+from fedduet.paper.order import Order, checked_plan
+from fedduet.plan import Plan
+from fedduet.project import LAYOUT, lay_out
+from fedduet.registry import declaration, method_names
+from fedduet.repair import set_aside
+from fedduet.spelling import method_name
+from fedduet.status import describe
+from fedduet.worker import compute_with, ensure_apart, local_threads, work
+
+
+def methods(options: Namespace) -> None:
+    mount(own_method_files(_config(options)))
+    for name in list(map(method_name, options.names)) or method_names():
+        found = declaration(name)
+        variants = "".join(f", variant {name}:{variant}" for variant in found.about.variants)
+        print(f"{name}:  # {found.about.label}{variants}")
+        for key, value in found.settings().model_dump(mode="json").items():
+            print(f"  {key}: {json.dumps(value)}")
+
+
+def make(options: Namespace) -> None:
+    plan = _plan(options)
+    orders = [Order(plan, name) for name in options.names]
+    for order in orders:
+        set_aside(order.jobs.values(), options.results)
+        for job in order.jobs.values():
+            ensure_apart(job, options.results, plan.config)
+        order.publish()
+        print(options.results / order.files[0])
+
+
+def status(options: Namespace) -> None:
+    print(describe(_jobs(_plan(options), options.names), options.results))
+
+
+def plan(options: Namespace) -> None:
+    config = (planned := _plan(options)).config
+    ahead = Forecast(_jobs(planned, options.names), options.results)
+    print(ahead.needs(), flush=True)
+    if options.timing and ahead.runs:
+        compute_with(config.device, local_threads(config), config.compile)
+        print(ahead.time())
+
+
+def report(options: Namespace) -> None:
+    from fedduet.paper.report import write  # matplotlib is slow to import
+
+    page, *_ = write(Order(_plan(options), "report"), Results(options.results, partial=True))
+    write_text(path := options.results / "partial.html", page.decode())
+    print(path)
+
+
+def build(options: Namespace) -> None:
+    compute_with(options.device, options.threads, options.compile)
+    work(options.job, options.results, options.log)
+
+
+def render(options: Namespace) -> None:
+    read_order(options.order, options.results).publish()
+
+
+def train(options: Namespace) -> None:
+    chosen = options.method, options.dataset, options.partition, options.tasks, options.seed
+    result = api.train(*chosen, save=options.save, config=_config(options), results=options.results)
+    print(f"Avg {result.avg_acc:.2f}, Last {result.last_acc:.2f}")
+    print(result.path, *result.models, sep="\n")
+
+
+def predict(options: Namespace) -> None:
+    model = api.load_model(options.model, own_method_files(_config(options)))
+    sys.stdout.buffer.write(as_csv(("path", "label", "probability"), model.predict(options.images)))
+
+
+def check(options: Namespace) -> None:
+    declaration(*mount([options.file]))
+    if not find_spec("pytest"):
+        raise UserError("the suite needs pytest: pip install pytest")
+    suite = [str(LAYOUT / "tests" / "methods" / "test_every_method.py"), f"--rootdir={LAYOUT}"]
+    own = [f"--method={options.file}", f"--public={options.public}"]
+    own.append(f"--learn-with={json.dumps(dict(map(_assignment, options.learn_with)))}")
+    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    if subprocess.call([sys.executable, "-m", "pytest", *suite, *own, *quiet]):
+        raise UserError(f"{options.file} does not pass the suite.")
+
+
+def init(options: Namespace) -> None:
+    lay_out(options.folder.expanduser())
+    print(f"In {options.folder}, try: snakemake --cores all results/table1.tex")
+
+
+def _config(options: Namespace) -> dict[str, Any]:
+    """As Snakemake layers it: ./config.yaml, then --configfile, then --config."""
+    files = [Path("config.yaml")] if Path("config.yaml").exists() else []
+    layers = [*map(read_yaml, files + options.configfile), dict(map(_assignment, options.config))]
+    return reduce(_merged, layers)
+
+
+def _plan(options: Namespace) -> Plan:
+    plan = checked_plan(_config(options), options.results)
+    print(plan.banner(), file=sys.stderr)
+    return plan
+
+
+def _merged(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: _merged(below.get(key), value) for key, value in above.items()}
+    return above
+
+
+def _jobs(plan: Plan, names: list[str]) -> list[Job]:
+    return list(
+        {key: job for name in names for key, job in Order(plan, name).jobs.items()}.values()
+    )
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"--config takes KEY=VALUE, not {text!r}.")
+    try:
+        return key, yaml.load(value, yaml.BaseLoader)  # strings, as Snakemake passes them
+    except yaml.YAMLError as error:
+        raise UserError(f"cannot read the value of {key}: {error}") from error

@@ -1,0 +1,108 @@
+"""The user's own dataset: its classes, splits, domains and sites, from its rows."""
+
+import hashlib
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedduet.data.jobs import Own
+from fedduet.data.listing import Row, folded, read_rows
+from fedduet.data.source import Contents, Entry
+from fedduet.errors import UserError
+from fedduet.files import sha256_of_all
+from fedduet.seeds import derive
+
+TEST_SHARE = 0.2
+"""Of each class, where the dataset names no split."""
+
+
+class Dataset:
+    def __init__(self, path: Path) -> None:
+        self.path, self._root = path, path if path.is_dir() else path.parent
+        rows = read_rows(path)
+        _refuse_repeats(rows)
+        self.domains = _values(rows, "domain")  # as they first appear, which is the stream's order
+        self.rows = _with_splits(sorted(rows, key=self._name))
+        self.classes = sorted(_values(self.rows, "label"), key=folded)
+        trained = [row for row in self.rows if row.split == "train"]
+        self.sites = sorted(_values(trained, "client"), key=folded)
+        for column, names in (("label", self.classes), ("domain", self.domains)):
+            present = {(folded(getattr(row, column)), row.split) for row in self.rows}
+            for name, split in ((name, split) for name in names for split in ("train", "test")):
+                if (folded(name), split) not in present:
+                    raise UserError(f"{path}: the {column} {name!r} has no {split} image.")
+        if len(self.classes) < 2:
+            raise UserError(f"{path} has the one class {self.classes[0]!r}, and needs two or more.")
+
+    def contents(self) -> Contents:
+        label, part, site = (
+            {folded(name): number for number, name in enumerate(names)}
+            for names in (self.classes, self.domains, self.sites)
+        )
+        splits: dict[str, list[Entry]] = {"train": [], "test": []}
+        for row in self.rows:
+            client = site.get(folded(row.client), -1) if row.split == "train" else -1
+            numbers = part.get(folded(row.domain), 0), client
+            entry = Entry(self._name(row), label[folded(row.label)], row.path.read_bytes, *numbers)
+            splits[row.split].append(entry)
+        return Contents(self.classes, **splits)
+
+    def describe(self, checksum: Callable[[Sequence[Path]], str] = sha256_of_all) -> Own:
+        """Its identity is its images and their places, however the list of them is written."""
+        classes, *splits = self.contents()
+        train, test = ([(e.name, e.label, e.part, e.site) for e in split] for split in splits)
+        content = ascii([classes, train, test, checksum([row.path for row in self.rows])])
+        return Own(
+            label=self.path.resolve().name if self.path.is_dir() else self.path.stem,
+            checksum=hashlib.sha256(content.encode()).hexdigest(),
+            sizes=(len(classes), len(train), len(test)),
+            domains=tuple(self.domains) if self.domains[1:] else (),
+            sites=len(self.sites),
+        )
+
+    def _name(self, row: Row) -> str:
+        return unicodedata.normalize("NFC", os.path.relpath(row.path, self._root))
+
+
+@contextmanager
+def read(path: Path, planned: Own) -> Iterator[Contents]:
+    if (dataset := Dataset(path)).describe() != planned:
+        raise UserError(f"{path} has changed since this job was planned. Call again.")
+    yield dataset.contents()
+
+
+def _values(rows: Sequence[Row], column: str) -> list[str]:
+    """A column's distinct values, each as first spelt. It is filled in every row, or in none."""
+    spelt: dict[str, str] = {}
+    for row in rows:
+        spelt.setdefault(folded(getattr(row, column)), getattr(row, column))
+    if "" in spelt and len(spelt) > 1:
+        place = next(row.place for row in rows if not getattr(row, column))
+        raise UserError(f"{place}: the {column} is empty, but other images have one.")
+    return [value for value in spelt.values() if value]
+
+
+def _refuse_repeats(rows: Iterable[Row]) -> None:
+    """One file in both splits would be tested on after being trained on."""
+    seen: dict[str, Row] = {}
+    for row in rows:
+        if (first := seen.setdefault(os.path.normpath(row.path), row)) is not row:
+            raise UserError(f"{row.place}: {row.path.name} is listed already, at {first.place}.")
+
+
+def _with_splits(rows: list[Row]) -> list[Row]:
+    """`val` is scored where there is no `test`, and trained on otherwise."""
+    if named := _values(rows, "split"):
+        val = "train" if "test" in named else "test"
+        return [row._replace(split=val) if row.split == "val" else row for row in rows]
+    groups = defaultdict(list)
+    for row in rows:
+        groups[folded(row.domain), folded(row.label)].append(row)
+    tested = set()
+    for group, own in groups.items():
+        count = max(1, round(TEST_SHARE * len(own))) if own[1:] else 0
+        tested |= {own[i] for i in derive("split", *group).permutation(len(own))[:count]}
+    return [row._replace(split="test" if row in tested else "train") for row in rows]
