@@ -101,7 +101,7 @@ def check(options: Namespace) -> None:
     suite = [str(LAYOUT / "tests" / "methods" / "test_every_method.py"), f"--rootdir={LAYOUT}"]
     own = [f"--method={options.file}", f"--public={options.public}"]
     own.append(f"--learn-with={json.dumps(dict(map(_assignment, options.learn_with)))}")
-    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider", "--override-ini=addopts="]
     if subprocess.call([sys.executable, "-m", "pytest", *suite, *own, *quiet]):
         raise UserError(f"{options.file} does not pass the suite.")
 

@@ -24,6 +24,7 @@ class Stopped(KeyboardInterrupt):
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among the `known` ones."""
     choices = sorted(known)
-    close = get_close_matches(name.lower(), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    lowered = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(name.lower(), lowered, n=1)
+    hint = f" Did you mean {lowered[close[0]]!r}?" if close else ""
     return f"unknown {what} {name!r}.{hint} Choose from: {', '.join(choices) or '(none)'}."

@@ -14,7 +14,9 @@ from fedduet.own_methods import mount
 from fedduet.source_code import ROOT
 from tests.world import ARCHITECTURE, World, tiny_model
 
-torch.set_num_threads(min(2, torch.get_num_threads()))  # more only slow the tiny models down
+# Tests run side by side, and more threads only slow the tiny models down.
+torch.set_num_threads(1)
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin
 
 
 def pytest_addoption(parser):

@@ -25,6 +25,7 @@ def plan(shared, tmp_path_factory):
     return Plan(config, tmp_path_factory.mktemp("results"))
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     ("method", "partition", "avg", "last"),
     [("zeroshot", "iid", 71.04, 59.30), ("fed_ridge", "beta0.1", 81.3, 70.9)],

@@ -84,8 +84,6 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
             command + [f"{key}={value}" for key, value in config.items()],
             stdout=file,
             stderr=file,
-            # Three threads a job on fewer cores would spin.
-            env=os.environ | {"OMP_WAIT_POLICY": "passive"},
         ) as grid,
     ):
         try:

@@ -47,7 +47,7 @@ def test_it_learns_a_small_task(world, method, pytestconfig):
     brief = {"rounds": 6, "epochs": 4, "lr": 1e-2} if method in GRADIENT else {}
     tries = [brief | EAGER.get(method, {}) | pytestconfig.getoption("learn_with")]
     if method in GRADIENT and tries == [brief]:
-        tries.append(LONG | {"optimiser": "adam", "lr": 3e-3})
+        tries += [LONG | {"optimiser": "adam", "lr": lr} for lr in (1e-2, 1e-3)]
     assert world.trial("zeroshot").learn().score() < 50
     scores = (world.trial(method, (18, 18), **settings).learn().score() for settings in tries)
     assert any(score > 80 for score in scores), "give it settings that suit with --learn-with"

@@ -84,7 +84,9 @@ def job_inputs(wildcards):
     """An output is never stale, so neither the age nor the loss of an input repeats its job."""
     job = planned(wildcards)
     # The user's own archives are left out: Snakemake would read braces in a path as wildcards.
-    built = [needed for needed in job.inputs() if not (isinstance(needed, Archive) and needed.found)]
+    built = [
+        needed for needed in job.inputs() if not (isinstance(needed, Archive) and needed.found)
+    ]
     paths = [needed.output(RESULTS) for needed in built]
     done = job.output(RESULTS).exists()
     return [ancient(str(path)) for path in paths if path.exists() or not done]
