@@ -93,9 +93,10 @@ def test_an_own_experiment(project, pdflatex):
     subprocess.run([*pdflatex, "results/clip_rate.tex"], cwd=project, check=True)
 
 
-@pytest.mark.demo
 def test_one_run_and_python(project):
-    (project / "config.yaml").write_text("preset: demo\n")
+    # The script reads no config.yaml, so the preset itself is made tiny.
+    (project / "config.yaml").rename(preset := project / "workflow/presets/demo.yaml")
+    preset.write_text(preset.read_text() + "datasets: [digits]\n")
     printed = follow(project, "python.md")
     assert printed.count("task 2 of 2, accuracy") == 1  # the script finds the command's run
     assert len(list(project.glob("results/models/*/*/*/client*.npz"))) == 5

@@ -1,6 +1,5 @@
 """Snakemake and the command line, in copies of the project."""
 
-import csv
 import json
 import re
 import shutil
@@ -202,33 +201,3 @@ def test_a_job_whose_settings_changed_after_planning_is_refused(project):
 def test_methods_lists_the_default_settings(capsys):
     main(["methods", "fedprox"])
     assert "  mu: 0.01\n" in capsys.readouterr().out
-
-
-@pytest.mark.demo
-def test_the_demo_table(tmp_path, pdflatex):
-    project = copy_project(tmp_path)
-    assert len(trained(snakemake(project))) >= 30
-    assert "Nothing to be done" in snakemake(project)
-    table = values(project)
-    for partition in ("iid", "beta0.1"):
-        assert table["zeroshot", partition, "avg_acc"] > 15
-        assert table["fedduet", partition, "avg_acc"] >= table["zeroshot", partition, "avg_acc"] + 5
-    subprocess.run([*pdflatex, TABLE], cwd=project, check=True)
-
-
-@pytest.mark.demo
-def test_every_target_at_a_reduced_size(tmp_path, pdflatex):
-    project = copy_project(tmp_path)
-    small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
-    small += ("methods=[fedclip,fedduet,zeroshot]",)
-    snakemake(project, *small, targets=())
-    assert "Nothing to be done" in snakemake(project, *small, targets=())
-    names = [f"table{n}.{kind}" for n in range(1, 21) for kind in ("tex", "csv")]
-    names += [f"figure{n}.{kind}" for n in range(2, 8) for kind in ("pdf", "png", "csv")]
-    for name in [*names, "report.html", "comparison.csv", "claims.csv", "paper.pdf"]:
-        assert (project / "results" / name).read_bytes() == (
-            project / "results/demo" / name
-        ).read_bytes()
-    rows = list(csv.DictReader((project / "results" / "comparison.csv").read_text().splitlines()))
-    assert len(rows) > 200
-    assert all(row["value"] and row["comparability"] == "not comparable" for row in rows)

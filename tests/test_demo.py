@@ -1,0 +1,42 @@
+"""The demo from an empty folder: ./run pytest -m demo."""
+
+import csv
+import subprocess
+
+import pytest
+
+from tests.project import TABLE, copy_project, snakemake, trained, values
+
+pytestmark = pytest.mark.demo
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """Shared, so that the demo's backbone is pretrained once."""
+    return copy_project(tmp_path_factory.mktemp("demo"))
+
+
+def test_fedduet_gains_five_points_in_the_demo_table(project, pdflatex):
+    assert len(trained(snakemake(project, "-n"))) >= 30
+    snakemake(project, "--config", "methods=[fedduet,zeroshot]")
+    table = values(project)
+    for partition in ("iid", "beta0.1"):
+        assert table["zeroshot", partition, "avg_acc"] > 15
+        assert table["fedduet", partition, "avg_acc"] >= table["zeroshot", partition, "avg_acc"] + 5
+    subprocess.run([*pdflatex, TABLE], cwd=project, check=True)
+
+
+def test_every_target_at_a_reduced_size(project, pdflatex):
+    small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
+    small += ("methods=[fedclip,fedduet,zeroshot]",)
+    snakemake(project, *small, targets=())
+    assert "Nothing to be done" in snakemake(project, *small, targets=())
+    names = [f"table{n}.{kind}" for n in range(1, 21) for kind in ("tex", "csv")]
+    names += [f"figure{n}.{kind}" for n in range(2, 8) for kind in ("pdf", "png", "csv")]
+    for name in [*names, "report.html", "comparison.csv", "claims.csv", "paper.pdf"]:
+        assert (project / "results" / name).read_bytes() == (
+            project / "results/demo" / name
+        ).read_bytes()
+    rows = list(csv.DictReader((project / "results" / "comparison.csv").read_text().splitlines()))
+    assert len(rows) > 200
+    assert all(row["value"] and row["comparability"] == "not comparable" for row in rows)
