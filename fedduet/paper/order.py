@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,9 @@ class Section:
         return {term.job.key: term.job for terms in seeds for term in terms}
 
 
+_section = lru_cache(maxsize=64)(Section)  # the report and the PDF repeat all of them
+
+
 class Order:
     """A table, a figure, the `report`, or the `paper` with all of them."""
 
@@ -47,7 +50,7 @@ class Order:
             raise UserError(unknown("target", name, known))
         self.plan, self.name = plan, name
         within = known[: -len(WHOLE)] if name in WHOLE else [name]
-        self.sections = [Section(plan, own) for own in within]
+        self.sections = [_section(plan, own) for own in within]
         self.jobs = {key: job for section in self.sections for key, job in section.jobs.items()}
         self.writer, self.files = _writer_and_files(name)
 
