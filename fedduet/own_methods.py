@@ -30,6 +30,7 @@ def mount(paths: Iterable[Path]) -> list[str]:
         declaration.cache_clear()
         for module in [name for name, own in sys.modules.items() if _is_own(own)]:
             del sys.modules[module]
+            vars(sys.modules[METHODS]).pop(module.rpartition(".")[2], None)
     if _Loader not in sys.meta_path:
         sys.meta_path.append(_Loader)
     return [module.rpartition(".")[2] for module in files]

@@ -65,7 +65,7 @@ def dataset_name(text: str) -> str:
 
 def is_there(path: str | Path) -> bool:
     try:
-        return Path(path).expanduser().exists()
+        return path != "" and Path(path).expanduser().exists()
     except (OSError, RuntimeError):  # too long for a path, or of an unknown user
         return False
 

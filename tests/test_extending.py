@@ -57,11 +57,17 @@ def test_an_own_method_is_in_every_comparison_and_changes_no_other_run(tmp_path)
 
 
 def test_an_edit_takes_effect_within_one_process(config, tmp_path):
-    file = shutil.copy(PROMPTFL, tmp_path / "My Method.py")
-    how = {"config": config | {"own_methods": file}, "results": tmp_path}
+    file, built_on = shutil.copy(PROMPTFL, tmp_path), tmp_path / "My Method.py"
+    lines = (f"{name} = promptfl.{name}" for name in ("ABOUT", "Settings", "METHOD"))
+    built_on.write_text("\n".join(["from fedduet.methods import promptfl", *lines]))
+    how = {"config": config | {"own_methods": [file, built_on]}, "results": tmp_path}
     first = api.train("My Method", **how)
     assert first.record.exchanges[0]["bytes_up"] == 2 * (16 * 16 * 4 + 8)  # whatever the classes
-    edit(file, '"count": shard.count', '"count": shard.count, "more": shard.count')
+    edit(
+        tmp_path / "promptfl.py",
+        '"count": shard.count',
+        '"count": shard.count, "more": shard.count',
+    )
     assert api.train("my_method", **how).record.exchanges[0]["bytes_up"] == 2 * (16 * 16 * 4 + 16)
 
 
