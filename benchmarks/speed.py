@@ -4,8 +4,6 @@
 """
 
 import argparse
-import csv
-import io
 import multiprocessing
 import os
 import subprocess
@@ -32,6 +30,7 @@ from fedduet.data.stream import Task
 from fedduet.federation.examples import Images
 from fedduet.files import write_text
 from fedduet.methods.fedclip import contrastive
+from fedduet.paper.cells import as_csv
 from fedduet.rehearsal import Rehearsal, Seconds, random_images, timed
 from fedduet.source_code import ROOT
 
@@ -219,13 +218,10 @@ def main() -> None:
     cases = measure(options.architecture, steps, options.repeats)
     cases["peak memory of a parametric step"] = peaks
 
-    table = csv.writer(text := io.StringIO(), lineterminator="\n")
-    table.writerow(["case", "plain", "ours", "ratio"])
-    table.writerows(
-        [case, f"{a:.6g}", f"{b:.6g}", f"{a / b:.2f}"] for case, (a, b) in cases.items()
-    )
-    write_text(options.output, text.getvalue())
-    print(f"{text.getvalue()}A dry run of the whole paper preset takes {dry_run():.1f} s.")
+    rows = ([case, f"{a:.6g}", f"{b:.6g}", f"{a / b:.2f}"] for case, (a, b) in cases.items())
+    table = as_csv(("case", "plain", "ours", "ratio"), rows).decode()
+    write_text(options.output, table)
+    print(f"{table}A dry run of the whole paper preset takes {dry_run():.1f} s.")
 
 
 if __name__ == "__main__":
