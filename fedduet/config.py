@@ -18,7 +18,7 @@ from fedduet.data.jobs import Scheme
 from fedduet.errors import UserError, unknown
 from fedduet.federation.jobs import Protocol
 from fedduet.project import presets
-from fedduet.spelling import respelt
+from fedduet.spelling import respelt, tidied
 from fedduet.values import Value
 
 T = TypeVar("T")
@@ -167,10 +167,7 @@ def read_preset(name: str) -> dict[str, Any]:
 
 
 def own_method_files(given: Mapping[str, Any]) -> list[Path]:
-    preset = read_preset(str(given.get("preset", Config().preset)).strip().lower())
-    files = (preset | dict(given)).get("own_methods")
-    if isinstance(files, str):
-        files = [] if files in ("null", "None") else list(map(str.strip, files.split(",")))
+    files = _on_preset(tidied(given)).get("own_methods")
     return validated(OwnMethods, {"own_methods": files}, "configuration").own_methods
 
 
@@ -179,7 +176,8 @@ def load_config(given: Mapping[str, Any]) -> Config:
 
     The result's `settings` are the user's alone: a variant stands between them and the preset's.
     """
-    given = respelt(given)
-    preset = read_preset(str(given.get("preset", Config().preset)))
-    own = {"own_methods": own_method_files(given)}
-    return validated(Config, preset | given | own, "configuration")
+    return validated(Config, _on_preset(respelt(given)), "configuration")
+
+
+def _on_preset(given: dict[str, Any]) -> dict[str, Any]:
+    return tidied(read_preset(str(given.get("preset", Config().preset)))) | given

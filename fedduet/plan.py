@@ -23,7 +23,7 @@ from fedduet.names import slug
 from fedduet.own_methods import mount
 from fedduet.registry import declaration
 from fedduet.source_code import ROOT, submodules
-from fedduet.spelling import is_there
+from fedduet.spelling import is_there, respelt_settings
 
 T = TypeVar("T")
 COMMON = ("rounds", "participation", "random_crop")
@@ -107,10 +107,7 @@ class Plan:
             **self.config.settings.get(method, {}),
             **(swept or {}),
         }
-        for name, field in kind.model_fields.items():
-            if isinstance(value := layers.get(name), str) and "Literal" in str(field.annotation):
-                layers[name] = value if repr(value) in str(field.annotation) else value.lower()
-        settings = validated(kind, layers, f"settings of {method}")
+        settings = validated(kind, respelt_settings(kind, layers), f"settings of {method}")
         for name, value in settings:
             if isinstance(value, int) and value > LARGEST_SETTING:
                 limit = f"the limit is {LARGEST_SETTING}"

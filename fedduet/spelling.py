@@ -3,21 +3,29 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from fedduet.data.source import PACKAGE, source
 from fedduet.errors import UserError
+from fedduet.federation.settings import MethodSettings
 from fedduet.registry import declaration, method_names
 from fedduet.source_code import submodules
 
 
+def tidied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As much of `respelt` as can be done before the user's own methods are known."""
+    tidy = _nulls(config)
+    for key in ("preset", "device", "optimisers", "evaluation"):
+        if key in tidy:
+            tidy[key] = _lower(tidy[key])
+    if isinstance(files := tidy.get("own_methods"), str):
+        tidy["own_methods"] = [file.strip() for file in files.split(",")]
+    return tidy
+
+
 def respelt(config: Mapping[str, Any]) -> dict[str, Any]:
     """With the project's own names. What cannot be read is left for validation to refuse."""
-    config = _nulls(config)
-    for key in ("preset", "device", "optimisers", "evaluation"):
-        if key in config:
-            config[key] = _lower(config[key])
-    config = _lists(config)
+    config = _lists(tidied(config))
     if "experiments" in config and isinstance(experiments := config["experiments"] or {}, Mapping):
         config["experiments"] = {
             name: _lists(dict(own)) if isinstance(own, Mapping) else own
@@ -29,6 +37,23 @@ def respelt(config: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(f"settings: one method is listed twice in {', '.join(settings)}.")
         config["settings"] = named
     return config
+
+
+def respelt_settings(kind: type[MethodSettings], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that chooses among words takes them in any case."""
+    spelt = dict(values)
+    for name, field in kind.model_fields.items():
+        if isinstance(text := spelt.get(name), str):
+            words = _words(field.annotation)
+            alike = (word for word in words if word.lower() == text.lower())
+            spelt[name] = text if text in words else next(alike, text)
+    return spelt
+
+
+def _words(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [word for word in get_args(annotation) if isinstance(word, str)]
+    return [word for inner in get_args(annotation) for word in _words(inner)]
 
 
 def _lists(config: dict[str, Any]) -> dict[str, Any]:

@@ -2,16 +2,19 @@
 
 import json
 from collections import Counter
+from typing import Literal
 
 import pytest
 
 from fedduet.config import Config
 from fedduet.errors import UserError
+from fedduet.federation.settings import MethodSettings
 from fedduet.paper.order import Order
 from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES
 from fedduet.plan import Plan
 from fedduet.registry import method_names
 from fedduet.source_code import ROOT
+from fedduet.spelling import respelt_settings
 
 
 @pytest.fixture
@@ -121,10 +124,24 @@ def test_a_bad_configuration_is_refused_by_name(keys, config, message):
         ({"datasets": "Tiny_ImageNet"}, {"datasets": ["tinyimagenet"]}),
         ({"partitions": ["IID", "Beta 5e-1"]}, {"partitions": ["iid", "beta0.5"]}),
         ({"optimisers": "Paper", "settings": None}, {"optimisers": "paper"}),
+        ({"preset": " Demo", "own_methods": "null"}, {}),
+        (
+            {"settings": {"FedAvg": {"optimiser": "SGD"}}},
+            {"settings": {"fedavg": {"optimiser": "sgd"}}},
+        ),
     ],
 )
 def test_ordinary_spellings_plan_the_same_runs(keys, spelt, plain):
     assert keys(**spelt) == keys(**plain)
+
+
+def test_a_choice_of_an_own_method_is_read_in_any_case():
+    class Settings(MethodSettings):
+        norm: Literal["L1", "L2"] | None = None
+        words: Literal["auto"] | str = "auto"
+
+    given = {"norm": "l2", "words": "A Photo"}
+    assert respelt_settings(Settings, given) == {"norm": "L2", "words": "A Photo"}
 
 
 def test_the_schema_and_the_manual_are_in_step_with_the_configuration():
