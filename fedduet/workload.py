@@ -11,7 +11,6 @@ from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
 from fedduet.federation.jobs import Run
 from fedduet.job import Job
-from fedduet.paper.targets import FULL_TUNING
 from fedduet.registry import declaration
 
 IMAGES_PER_SECOND = 300
@@ -67,7 +66,8 @@ def megabytes(job: Job) -> int:
     """Host memory. Under full tuning each client has an upload, and up to two more copies."""
     if not isinstance(job, Run):
         return 8000
-    return 12000 + job.partition.clients * (2400 if job.method in FULL_TUNING else 400)
+    full_tuning = issubclass(declaration(job.method).settings, declaration("fedavg").settings)
+    return 12000 + job.partition.clients * (2400 if full_tuning else 400)
 
 
 def duration(seconds: float) -> str:
