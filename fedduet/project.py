@@ -1,6 +1,8 @@
 """The files around the library: the workflow, the example and the suite for methods."""
 
+import hashlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from fedduet.errors import UserError
@@ -36,3 +38,12 @@ def lay_out(folder: Path) -> None:
     for copy, source in copies.items():
         with atomic(copy) as scratch:
             shutil.copyfile(source, scratch)
+
+
+def link_library(cache: Path) -> Path:
+    """A folder that gives another environment this fedduet, without the packages beside it."""
+    folder = cache.absolute() / hashlib.sha256(bytes(ROOT)).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / "fedduet").symlink_to(ROOT / "fedduet")
+    return folder

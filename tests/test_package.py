@@ -11,6 +11,7 @@ import sysconfig
 import pytest
 
 from fedduet import source_code
+from fedduet.project import link_library
 from fedduet.source_code import ROOT
 from tests.project import copy_project, values
 
@@ -50,6 +51,15 @@ def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_fo
     assert len(values(study)) == 4
     if origin == "wheel":
         run(fedduet, "check", "examples/promptfl.py", cwd=study)
+
+
+def test_another_environment_gets_the_library_and_nothing_beside_it(tmp_path):
+    assert (folder := link_library(tmp_path)) == link_library(tmp_path)
+    script = "import importlib.util as u, fedduet.errors as e\n"
+    script += "print(e.__file__, u.find_spec('tests'))"
+    bare = [sys.executable, "-S", "-P", "-c", script]
+    printed = subprocess.check_output(bare, env={"PYTHONPATH": str(folder)}, text=True)
+    assert printed == f"{folder}/fedduet/errors.py None\n"
 
 
 def test_no_import_cycles_and_data_flows_one_way():

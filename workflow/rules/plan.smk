@@ -15,6 +15,7 @@ from fedduet.data.jobs import Archive
 from fedduet.errors import UserError
 from fedduet.handover import as_json, build_options, order_file, place_order
 from fedduet.paper.order import Order, checked_plan, files, names, outputs
+from fedduet.project import link_library
 
 RESULTS = Path("results")
 
@@ -34,8 +35,9 @@ if "gpu" not in workflow.global_resources and (present := gpus.visible()):
 
 ENVIRONMENT = Path(workflow.basedir) / "envs" / "environment.yaml"
 IN_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
-# Jobs run the code beside this Snakefile, which is the code that their keys were made from.
-PATHS = os.pathsep.join(filter(None, [str(workflow.basedir), os.getenv("PYTHONPATH")]))
+# Jobs run the code that their keys were made from. A conda environment has no fedduet of its own.
+CODE = link_library(Path(".snakemake", "fedduet")) if IN_CONDA else workflow.basedir
+PATHS = os.pathsep.join(filter(None, [str(CODE), os.getenv("PYTHONPATH")]))
 PYTHON = "python" if IN_CONDA else sys.executable
 FEDDUET = ["env", f"PYTHONPATH={PATHS}", PYTHON, "-P", "-m", "fedduet"]
 BUILD = "exec {params.command:q} --threads {threads} --log {log:q}"
