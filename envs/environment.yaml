@@ -1,7 +1,7 @@
 # For `snakemake --sdm conda`, and for sites that provide Python through conda.
 # Snakemake copies this file elsewhere, so it repeats requirements.txt and cannot point to it.
 name: fedduet
-channels: [conda-forge, nodefaults]
+channels: [conda-forge] # not `nodefaults`: conda 26 asks a mirror for that as a channel, and fails
 dependencies:
   - python=3.11
   - pip

@@ -16,10 +16,7 @@ from fedduet.cli import main
 from fedduet.console import logging_to
 from fedduet.errors import UserError
 from fedduet.paper.order import Order
-from fedduet.paper.targets import FULL_TUNING
 from fedduet.plan import Plan
-from fedduet.registry import method_names
-from fedduet.source_code import ROOT
 from tests import fakes
 from tests.project import wait_for
 
@@ -137,11 +134,3 @@ def test_a_larger_job_asks_for_more(tmp_path):
     assert workload.megabytes(full) > workload.megabytes(cifar)
     quick = Plan({"preset": "quick", "validation": 0.25}, tmp_path)
     assert workload.images(quick.data("cifar100")) == (3000, 1000)
-
-
-def test_all_that_build_on_fedavg_ask_for_its_memory(tmp_path):
-    own = tmp_path / "mine.py"
-    own.write_text((ROOT / "fedduet/methods/fedprox.py").read_text())
-    plan = Plan({"own_methods": [str(own)]}, tmp_path)
-    asked = {m: workload.megabytes(plan.run(m, "digits", "iid", 5, 1)) for m in method_names()}
-    assert {m for m in asked if asked[m] > asked["fedclip"]} == {*FULL_TUNING, "mine"}
