@@ -19,8 +19,11 @@ from fedduet.paper.experiments import TARGETS
 from fedduet.paper.measures import Results
 from fedduet.paper.order import Order, checked_plan
 from fedduet.paper.report import write
+from fedduet.paper.targets import FULL_TUNING
 from fedduet.plan import Plan
+from fedduet.registry import method_names
 from fedduet.source_code import ROOT
+from fedduet.workload import megabytes
 from tests import fakes
 from tests.project import call, edit
 from tests.world import pattern_store
@@ -209,3 +212,10 @@ def test_init_overwrites_nothing_and_its_presets_are_the_ones_in_force(tmp_path,
     with pytest.raises(SystemExit):
         main(["init", "."])
     assert "rounds: 7" in preset.read_text()
+
+
+def test_all_that_build_on_fedavg_ask_for_its_memory(tmp_path):
+    (own := tmp_path / "mine.py").write_text((ROOT / "fedduet/methods/fedprox.py").read_text())
+    plan = Plan({"own_methods": [str(own)]}, tmp_path)
+    asked = {m: megabytes(plan.run(m, "digits", "iid", 5, 1)) for m in method_names()}
+    assert {m for m in asked if asked[m] > asked["fedclip"]} == {*FULL_TUNING, "mine"}

@@ -54,7 +54,8 @@ def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_fo
 
 
 def test_another_environment_gets_the_library_and_nothing_beside_it(tmp_path):
-    assert (folder := link_library(tmp_path)) == link_library(tmp_path)
+    folder = link_library(tmp_path)
+    assert link_library(tmp_path) == folder
     script = "import importlib.util as u, fedduet.errors as e\n"
     script += "print(e.__file__, u.find_spec('tests'))"
     bare = [sys.executable, "-S", "-P", "-c", script]
