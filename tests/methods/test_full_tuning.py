@@ -1,5 +1,8 @@
 """FedAvg, and what FedProx, Fed-EWC and Fed-LwF add to it."""
 
+import copy
+
+import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +10,7 @@ import torch.nn.functional as F
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods import fedavg
 from fedduet.methods._losses import distillation
-from tests.world import TASKS, changed, distance, same, shaken
+from tests.world import CLASSES, TASKS, changed, distance, same, shaken
 
 
 def penalty_gradient(trial, task, weights):
@@ -144,6 +147,26 @@ def test_lwf_pulls_only_a_student_that_has_left_its_teacher(world):
 
     assert largest(teacher) < 1e-4
     assert largest(shaken(teacher)) > 1e-2
+
+
+def test_lwf_has_the_gradient_of_two_plain_open_clip_models(world):
+    trial = world.trial("fed_lwf").learn()
+    trial.method.freeze_teacher(trial.clients[0], trial.server, None, trial.turn(1))
+    weights, student = within("model", trial.server), trial.backbone.model
+    restore(trial.method.model, weights)
+    teacher = copy.deepcopy(student)
+    ours = penalty_gradient(trial, 1, shaken(weights))
+
+    pixels = trial.batch(1).pixels
+    texts = open_clip.tokenize([f"a bad photo of a {name}." for name in CLASSES[:3]])
+
+    def softened(model):
+        image, text = model.encode_image(pixels, True), model.encode_text(texts, True)
+        return (model.logit_scale.exp() * image @ text.T / 2).softmax(dim=1)
+
+    (-3 * (softened(teacher).detach() * softened(student).log()).sum(dim=1).mean()).backward()
+    plain = {f"clip.{name}": value.grad for name, value in student.named_parameters()}
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-3)
 
 
 def test_lwf_stays_closer_to_the_teacher_on_old_classes(world):
