@@ -3,6 +3,7 @@ preset: quick
 backbone: local-dir:../shared/models/mini-clip
 archives: ../shared/data
 verify: false
+mixed_precision: always # bfloat16, as on a GPU
 threads: 1 # rounding, and so the counts, depend on it
 experiments:
   released:

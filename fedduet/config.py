@@ -14,6 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
+from fedduet.backbone.jobs import MixedPrecision
 from fedduet.data.jobs import Scheme
 from fedduet.errors import UserError, unknown
 from fedduet.federation.jobs import Protocol
@@ -121,8 +122,8 @@ class Config(OwnMethods):
     """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
     experiments: dict[str, Experiment] = Field({})
     """Tables of your own, by name."""
-    mixed_precision: bool = True
-    """On a GPU, run the towers in bfloat16, or in float16 where it lacks that."""
+    mixed_precision: MixedPrecision = True
+    """Run the towers in bfloat16 on a GPU (float16 if it lacks that). always: on a CPU too."""
     compile: bool = False
     """Pass the towers' blocks through torch.compile."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedduet.backbone.blocks import NOTHING, Attached, block_step, compiled_step, run_blocks
 from fedduet.backbone.device import compiling, half_precision
+from fedduet.backbone.jobs import MixedPrecision
 from fedduet.errors import UserError
 
 PHOTO = "a photo of a"
@@ -36,14 +37,18 @@ def tokenizer() -> Any:
 class Backbone:
     """Both towers, frozen unless a method unfreezes `model`.
 
-    With `mixed_precision`, the blocks run in a GPU's 16-bit `precision`. Weights, and what the
+    With `mixed_precision`, the blocks run in a 16-bit `precision`. Weights, and what the
     towers return, are float32 everywhere, so logits and losses keep their precision.
     """
 
-    def __init__(self, model: Any, device: torch.device, mixed_precision: bool = False) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, mixed_precision: MixedPrecision = False
+    ) -> None:
         self.model = model.to(device).eval().requires_grad_(False)
         self.device = device
         self.precision = half_precision(device) if mixed_precision else torch.float32
+        if mixed_precision == "always" and device.type == "cpu":
+            self.precision = torch.bfloat16
         self._step = compiled_step() if compiling() else block_step
         self.preprocess: dict[str, Any] = model.visual.preprocess_cfg
         self.embed_dim: int = model.visual.output_dim
@@ -55,7 +60,9 @@ class Backbone:
         self._words: dict[str, Tensor] = {}
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device, mixed_precision: bool = False) -> "Backbone":
+    def load(
+        cls, folder: Path, device: torch.device, mixed_precision: MixedPrecision = False
+    ) -> "Backbone":
         model = open_clip.create_model(f"local-dir:{folder}", require_pretrained=True)
         return cls(model, device, mixed_precision)
 

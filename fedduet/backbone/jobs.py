@@ -1,6 +1,7 @@
 """The jobs that provide a backbone and what is computed from it once."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -9,6 +10,8 @@ from fedduet.job import Job
 
 CONFIG = "open_clip_config.json"
 WEIGHTS = "open_clip_model.safetensors"
+MixedPrecision = bool | Literal["always"]
+"""Where the towers run in 16 bits: nowhere, on a GPU, or on a CPU as well."""
 
 
 class Weights(Job):
@@ -59,7 +62,7 @@ class Features(Job):
 
     data: Data
     weights: AnyWeights
-    mixed_precision: bool
+    mixed_precision: MixedPrecision
 
     def output(self, results: Path) -> Path:
         return results / "store" / "features" / self.key / "manifest.json"

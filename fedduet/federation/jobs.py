@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from fedduet.backbone.jobs import Anchors, AnyWeights, Features
+from fedduet.backbone.jobs import Anchors, AnyWeights, Features, MixedPrecision
 from fedduet.data.jobs import Data, Partition
 from fedduet.job import Job
 
@@ -24,7 +24,7 @@ class Run(Job):
     features: Features | None = None
     anchors: Anchors | None = None
     evaluation: Protocol = "dealt"
-    mixed_precision: bool = True
+    mixed_precision: MixedPrecision = True
 
     @property
     def name(self) -> str:
