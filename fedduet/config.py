@@ -12,6 +12,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
 )
 
 from fedduet.backbone.jobs import MixedPrecision
@@ -34,6 +36,13 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads yes, no, on and off as these
         raise ValueError("it should be a number")
     return value
+
+
+def _precision(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:  # which has a fault for each member of the union
+        raise ValueError("it should be true, false or always") from None
 
 
 def _distinct(values: list[T]) -> list[T]:
@@ -122,7 +131,7 @@ class Config(OwnMethods):
     """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
     experiments: dict[str, Experiment] = Field({})
     """Tables of your own, by name."""
-    mixed_precision: MixedPrecision = True
+    mixed_precision: Annotated[MixedPrecision, WrapValidator(_precision)] = True
     """Run the towers in bfloat16 on a GPU (float16 if it lacks that). always: on a CPU too."""
     compile: bool = False
     """Pass the towers' blocks through torch.compile."""

@@ -146,9 +146,10 @@ def test_stored_features_depend_on_images_weights_and_precision_alone(tiny_folde
         return Plan(config, tmp_path).run(method, "digits", partition, 2, seed).features.key
 
     assert key() == key("moafcl", "beta0.1", 1, rounds=7, compile=True)
-    changes = ({"train_per_class": 3}, {"mixed_precision": False}, {"validation": 0.5})
+    changes = [{"train_per_class": 3}, {"validation": 0.5}]
+    changes += [{"mixed_precision": where} for where in (False, "always")]
     others = [key(backbone=f"local-dir:{tiny_folder}"), *(key(**change) for change in changes)]
-    assert len({key(), *others}) == 5
+    assert len({key(), *others}) == 6
 
 
 @pytest.fixture(scope="module")
@@ -253,6 +254,19 @@ def test_compiled_blocks_train_as_the_others_do(world, monkeypatch):
     logits = world.trial("fedknow", (8,), rounds=1).learn(2).logits()
     assert graphs
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_a_cpu_takes_bfloat16_only_when_told_always(world):
+    features = []
+    for mixed in (False, True, "always"):
+        backbone = Backbone(copy.deepcopy(world.model), CPU, mixed)
+        batch = next(Examples(Images(world.store, backbone), np.arange(4)).batches(4))
+        text = backbone.text(backbone.words("a"), backbone.names(CLASSES))
+        features.append(torch.cat([backbone.image(batch.pixels), text]))
+    exact, default, rounded = features
+    assert torch.equal(default, exact)
+    assert (rounded != exact).any(dim=1).all()
+    assert F.cosine_similarity(rounded, exact).min() > 0.999
 
 
 @pytest.mark.gpu

@@ -67,6 +67,8 @@ def test_a_variant_stands_between_the_preset_and_the_user(tmp_path):
         ({"settings": {"fedprox": {"mu": 0.123}}}, {"fedprox"}),
         ({"rounds": 7}, set(method_names()) - {"zeroshot", "fed_ridge"}),
         ({"train_per_class": 3}, set(method_names())),
+        ({"mixed_precision": "always"}, set(method_names())),
+        ({"mixed_precision": "true"}, set()),
         ({"threads": 3, "device": "auto", "seeds": ["42", "1"], "tasks": "5"}, set()),
     ],
 )
@@ -91,6 +93,7 @@ def test_a_change_repeats_only_the_runs_that_read_it(keys, change, repeated):
         ({"settings": {"fedprox": {"muu": 1}}, "methods": "fedavg"}, "fedprox: unknown key 'muu'"),
         ({"partitions": ["beta-1"]}, "partitions.0 is 'beta-1'"),
         ({"rounds": True}, "rounds is True: it should be a number"),
+        ({"mixed_precision": "cpu"}, "precision is .cpu.: it should be true, false or always"),
         ({"clients": 10**9}, "clients is 1000000000: .* less than or equal to 1000"),
         ({"seeds": list(range(10**6))}, r"seeds is \[0, 1, .*at most 100"),
         (
@@ -121,6 +124,7 @@ def test_a_bad_configuration_is_refused_by_name(keys, config, message):
     [
         ({"methods": "FED-DUET:Released, Fed-EWC"}, {"methods": ["fedduet:released", "fed_ewc"]}),
         ({"methods": "Federated ridge"}, {"methods": ["fed_ridge"]}),
+        ({"mixed_precision": "Always"}, {"mixed_precision": "always"}),
         ({"datasets": "Tiny_ImageNet"}, {"datasets": ["tinyimagenet"]}),
         ({"partitions": ["IID", "Beta 5e-1"]}, {"partitions": ["iid", "beta0.5"]}),
         ({"optimisers": "Paper", "settings": None}, {"optimisers": "paper"}),
