@@ -99,7 +99,10 @@ def _attend(
         visible = (torch.arange(x.shape[1], device=x.device) <= ends[:, None])[:, None, None]
     q, k, v = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
     causal = ends is not None and not last
-    attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal)
+    if q.is_cpu:  # its 16-bit kernel is several times slower going backward over few tokens
+        q, k, v = q.float(), k.float(), v.float()
+    with torch.autocast("cpu", enabled=False):
+        attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal)
     return attention.out_proj(attended.transpose(1, 2).flatten(2))
 
 
