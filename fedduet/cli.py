@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,6 +29,9 @@ def _run(options: argparse.Namespace) -> bool:
     log = logging.getLogger("fedduet")
     try:
         options.command(options)
+        print(end="", flush=True)
+    except BrokenPipeError:  # as after `| head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, KeyboardInterrupt) as error:
         log.error("fedduet: %s", str(error) or "interrupted.")
     except Exception:

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -134,3 +135,19 @@ def test_a_larger_job_asks_for_more(tmp_path):
     assert workload.megabytes(full) > workload.megabytes(cifar)
     quick = Plan({"preset": "quick", "validation": 0.25}, tmp_path)
     assert workload.images(quick.data("cifar100")) == (3000, 1000)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_stops_early_causes_no_message(tmp_path, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "fedduet", "status", "table1"],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert done.returncode == 1 and "Broken pipe" not in done.stderr
