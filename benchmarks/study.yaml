@@ -3,10 +3,17 @@ preset: quick
 backbone: local-dir:../shared/models/mini-clip
 archives: ../shared/data
 verify: false
-mixed_precision: always # bfloat16, as on a GPU
+mixed_precision: false
 threads: 1 # rounding, and so the counts, depend on it
+partitions: [iid, beta0.1]
 experiments:
   released:
     caption: Fed-Duet as the paper describes it, and as its authors released it.
     methods: [fedduet, "fedduet:released", zeroshot]
     metrics: [avg_acc, last_acc, forgetting]
+    partitions: beta0.1
+  rivals:
+    caption: Fed-Duet and its closest rivals at three seeds.
+    methods: [fed_ewc, pfedmoap, moafcl, fedduet, zeroshot, fed_ridge]
+    partitions: iid
+    seeds: [42, 2005, 2026]
