@@ -155,3 +155,9 @@ def test_tables_compile_alone_and_inside_a_document(tmp_path, pdflatex, monkeypa
         assert done.returncode == 0, done.stdout[-2000:]
         assert (tmp_path / f"{name}.pdf").exists()
     assert b"still reading" in done.stdout
+
+
+def test_a_caption_says_in_words_that_a_setting_has_no_value(ordered, tmp_path):
+    settings = {"fedduet": {"clip_norm": None, "warmup_steps": 0}}
+    tex = written(ordered(**SMALL, methods="fedduet", settings=settings), tmp_path)
+    assert r"Fed-Duet: clip\_norm unset, warmup\_steps=0." in tex

@@ -94,7 +94,11 @@ def _changed_settings(section: Section) -> Iterator[str]:
     for row in _methods(section):
         swept = set.intersection(*(set(arm.settings) for arm in arms if arm.row == row))
         settings = section.plan.changed_settings(row)
-        changes = ", ".join(f"{k}={v}" for k, v in settings.items() if k not in swept)
+        changes = ", ".join(
+            f"{name} unset" if value is None else f"{name}={value}"
+            for name, value in settings.items()
+            if name not in swept
+        )
         labels[changes].append(row_label(row))
     return (f"{', '.join(own)}: {changes}." for changes, own in labels.items() if changes)
 
