@@ -14,6 +14,6 @@ experiments:
     partitions: beta0.1
   rivals:
     caption: Fed-Duet and its closest rivals at three seeds.
-    methods: [fed_ewc, pfedmoap, moafcl, fedduet, zeroshot, fed_ridge]
+    methods: [fedavg, fedprox, fed_ewc, pfedmoap, moafcl, fedduet, zeroshot, fed_ridge]
     partitions: iid
     seeds: [42, 2005, 2026]
