@@ -16,7 +16,7 @@ from fedduet.paper.measures import Stored
 from fedduet.paper.slots import grid
 from fedduet.paper.targets import Part
 from fedduet.plan import Plan
-from fedduet.repair import set_aside
+from fedduet.repair import ensure, set_aside
 from fedduet.spelling import row_name
 from fedduet.worker import compute_with, local_threads
 
@@ -66,9 +66,9 @@ def train(
     with _restored_environment():
         compute_with(plan.config.device, local_threads(plan.config), plan.config.compile)
         if save:
-            first = Models(run=run).ensure(folder)
+            first = ensure(Models(run=run), folder)
             models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]
-        stored = Stored(run, run.ensure(folder))
+        stored = Stored(run, ensure(run, folder))
     steps = stored.accuracy.steps
     return Result(fmean(steps), steps[-1], steps, stored.record, stored.path, models)
 

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, purpose: str, *parents: argparse.ArgumentParser) -> Callable[..., Any]:
         own = choices.add_parser(name, parents=parents, help=purpose, description=purpose)
-        own.set_defaults(command=getattr(commands, name))
+        own.set_defaults(command=getattr(commands, name + "_" * iskeyword(name)))
         return own.add_argument
 
     add = command("init", "lay out the workflow in a folder")
@@ -80,6 +81,22 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="*", default=["report"], **targets)
 
     command("report", "write partial.html from the runs that have finished", *planned)
+
+    add = command("export", "add the finished runs of targets to a bundle", *planned)
+    add("names", nargs="*", default=["report"], **targets)
+    add("--to", type=Path, required=True, metavar="FOLDER", help="a bundle, or a new folder")
+
+    add = command("import", "take in the runs of a bundle, and overwrite nothing", *planned)
+    add("bundle", type=Path, metavar="FOLDER")
+
+    add = command("clean", "list what no target of this configuration uses", *planned)
+    add("--remove", action="store_true", help="remove it, apart from runs")
+    add("--runs", action="store_true", help="with --remove, remove the unused runs too")
+
+    add = command("keep", "keep results across an edit that changes none of them", *planned)
+    add("--since", metavar="REVISION", help="compare with this git revision, or this folder")
+    add("--accept-changes", action="store_true", help="list code that differs under a new identity")
+    add("--check", action="store_true", help="test the package's ledger, and change nothing")
 
     add = command("train", "train and score one run", *planned)
     add("method", metavar="METHOD")

@@ -11,13 +11,14 @@ from typing import Any
 
 import yaml
 
-from fedduet import api
+from fedduet import api, bundle
 from fedduet.config import own_method_files, read_yaml
 from fedduet.errors import UserError
 from fedduet.files import write_text
-from fedduet.forecast import Forecast
-from fedduet.handover import read_order
+from fedduet.forecast import Forecast, size_text
+from fedduet.handover import announce, read_order
 from fedduet.job import Job
+from fedduet.keep import command
 from fedduet.own_methods import mount
 from fedduet.paper.cells import as_csv
 from fedduet.paper.measures import Results
@@ -26,8 +27,10 @@ from fedduet.plan import Plan
 from fedduet.project import LAYOUT, lay_out
 from fedduet.registry import declaration, method_names
 from fedduet.repair import set_aside
+from fedduet.repeats import explain
 from fedduet.spelling import method_name
 from fedduet.status import describe
+from fedduet.unused import running, unused
 from fedduet.worker import compute_with, ensure_apart, local_threads, work
 
 
@@ -46,6 +49,7 @@ def make(options: Namespace) -> None:
     orders = [Order(plan, name) for name in options.names]
     for order in orders:
         set_aside(order.jobs.values(), options.results)
+        announce(order)
         for job in order.jobs.values():
             ensure_apart(job, options.results, plan.config)
         order.publish()
@@ -59,7 +63,7 @@ def status(options: Namespace) -> None:
 def plan(options: Namespace) -> None:
     config = (planned := _plan(options)).config
     ahead = Forecast(_jobs(planned, options.names), options.results)
-    print(ahead.needs(), flush=True)
+    print(*explain(ahead.runs, options.results), ahead.needs(), sep="\n", flush=True)
     if options.timing and ahead.runs:
         compute_with(config.device, local_threads(config), config.compile)
         print(ahead.time())
@@ -71,6 +75,48 @@ def report(options: Namespace) -> None:
     page, *_ = write(Order(_plan(options), "report"), Results(options.results, partial=True))
     write_text(path := options.results / "partial.html", page.decode())
     print(path)
+
+
+def export(options: Namespace) -> None:
+    jobs = _jobs(_plan(options), options.names)
+    new, present, unfinished = bundle.export(jobs, options.results, options.to.expanduser())
+    print(f"{options.to}: {new} runs added, {present} there already, {unfinished} not finished.")
+
+
+def import_(options: Namespace) -> None:
+    mount(own_method_files(_config(options)))
+    new, present, _ = bundle.take_in(folder := options.bundle.expanduser(), options.results)
+    print(f"{options.results}: {new} runs imported, {present} there already.")
+    if other := len(bundle.outdated(folder)):
+        print(f"{other} of them came from code that is not here, so no table will use them.")
+
+
+def clean(options: Namespace) -> None:
+    found = unused(_jobs(_plan(options), ["report"]), options.results)
+    doomed = [own for own in found if options.remove and (options.runs or not own.trained)]
+    if doomed and (busy := running(options.results)):
+        raise UserError(f"a job is at work in {busy[0]}, and may need these. Call again later.")
+    for own in found:
+        if own in doomed:
+            own.remove()
+        state = "removed" if own in doomed else "unused"
+        print(f"{state:8}{size_text(own.size / 1e6):>9}  {own.folder}")
+    if not found:
+        print("Nothing is unused.")
+    elif left := [own for own in found if own not in doomed]:
+        print(
+            f"{size_text(sum(own.size for own in left) / 1e6)} is unused under this configuration; "
+            "another may use it. --remove frees what can be built again, and --remove --runs the "
+            "runs too."
+        )
+
+
+def keep(options: Namespace) -> None:
+    mount(own_method_files(_config(options)))
+    if options.check:
+        command.check()
+    else:
+        command.keep(options.results, options.since, options.accept_changes)
 
 
 def build(options: Namespace) -> None:

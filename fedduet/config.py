@@ -17,7 +17,8 @@ from pydantic import (
 )
 
 from fedduet.backbone.jobs import MixedPrecision
-from fedduet.data.jobs import Scheme
+from fedduet.data.class_order import read_class_order
+from fedduet.data.jobs import Sample, Scheme
 from fedduet.errors import UserError, unknown
 from fedduet.federation.jobs import Protocol
 from fedduet.project import presets
@@ -43,6 +44,18 @@ def _precision(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         return validate(value)
     except ValidationError:  # which has a fault for each member of the union
         raise ValueError("it should be true, false or always") from None
+
+
+def _class_order(value: Any) -> Any:
+    if isinstance(order := read_class_order(value), int) and not 0 <= order < 2**32:
+        raise ValueError("a seed lies between 0 and 2³² − 1")
+    return order
+
+
+def _template(text: str) -> str:
+    if text.count("{}") != 1:
+        raise ValueError("it should have {} once, for the class name")
+    return text
 
 
 def _distinct(values: list[T]) -> list[T]:
@@ -97,12 +110,16 @@ class Config(OwnMethods):
     """An open_clip NAME:TAG, hf-hub:ID, local-dir:FOLDER, or demo."""
     archives: Path | None = None
     """A folder searched recursively for the official file names before any download."""
+    store: Path | None = None
+    """A folder, such as scratch space, for all that can be built again. null: results/store."""
     verify: bool = True
     """false accepts archives that are not the official ones, and marks the results."""
     train_per_class: Count | None = None
-    """Keep only each class's first so many training images, by file name."""
+    """Keep only so many training images of each class."""
     test_per_class: Count | None = None
-    """Keep only each class's first so many test images, by file name."""
+    """Keep only so many test images of each class."""
+    sample: Sample = "first"
+    """Which those are: a fixed random sample, or the first by file name, which is biased."""
     validation: float = Field(0, ge=0, lt=1)
     """A share of the training images, held out and scored in place of the test set."""
     methods: Choices[str] | None = None
@@ -113,6 +130,15 @@ class Config(OwnMethods):
     """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
     tasks: Choices[Few] | None = None
     """Numbers of tasks. null: the table's own."""
+    class_order: Annotated[
+        Seed | tuple[int, ...] | None,
+        BeforeValidator(_class_order, json_schema_input_type=str | int | list[int] | None),
+    ] = None
+    """A seed, a list of class numbers, or a file with one. null: the dataset's usual order."""
+    initial_classes: Count | None = None
+    """The classes in the first task. The other tasks share the rest. null: equal tasks."""
+    template: Choices[Annotated[str, AfterValidator(_template)]] | None = None
+    """A text with {} for the class name, or several to average. null: each method's own."""
     seeds: Choices[Seed] = Field([42, 2005, 2026])
     """Each cell is the mean over these."""
     clients: Few = 5

@@ -12,9 +12,7 @@ from functools import cache
 from typing import Any
 
 from fedduet.errors import UserError
-from fedduet.source_code import locate, origin, parse
-
-METHODS = "fedduet.methods"
+from fedduet.source_code import METHODS, locate, origin, parse
 
 
 @cache

@@ -13,8 +13,12 @@ class Damaged(UserError):
     """A stored file that cannot be read."""
 
     def __init__(self, path: Path, reason: Exception) -> None:
-        super().__init__(f"{path} is damaged ({reason}). Delete its folder to have it built again.")
-        self.reason = reason
+        super().__init__(f"{path} is damaged ({reason}).")
+        self.path, self.reason = path, reason
+
+
+class Newer(UserError):
+    """A stored file in a format that only a later release reads."""
 
 
 class Stopped(KeyboardInterrupt):

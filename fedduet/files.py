@@ -1,11 +1,14 @@
 """Atomic writes, checksums, and the version stamp that every stored format carries."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from fedduet.errors import Damaged, UserError
+from fedduet.errors import Damaged, Newer, UserError
 
 
 @contextmanager
@@ -59,39 +62,69 @@ def sha256_of_all(paths: Iterable[Path]) -> str:
     return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()
 
 
+def remembered(cache: Path, paths: Iterable[Path], kind: str, compute: Callable[[], str]) -> str:
+    """`compute()`, kept in the folder `cache` until the size or times of one of `paths` change."""
+    stamp = hashlib.sha256(kind.encode())
+    for path in paths:
+        stat = path.stat()
+        times = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
+        stamp.update(os.fsencode(f"{path.absolute()} {stat.st_ino} {stat.st_size} {times}\0"))
+    if not (entry := cache / stamp.hexdigest()).exists():
+        write_text(entry, compute())
+    return entry.read_text()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for other holders. The system frees the lock however its process ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:  # some cluster file systems are mounted without locks
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield
+
+
 class Format(NamedTuple):
-    """A kind of stored file, in JSON or npz, at the version that this release writes."""
+    """A kind of stored file, in JSON or npz, at the version that this release writes.
+
+    Every earlier version is read too.
+    """
 
     name: str
     version: int
 
+    def stamp(self) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version}
+
     def write_json(self, path: Path, content: Mapping[str, Any]) -> None:
-        stamped = {"format": self.name, "version": self.version, **content}
-        write_text(path, json.dumps(stamped, indent=1, allow_nan=False) + "\n")
+        write_text(path, json.dumps({**self.stamp(), **content}, indent=1, allow_nan=False) + "\n")
 
     def read_json(self, path: Path) -> dict[str, Any]:
         with self.reading(path):
             return self.check(path, dict(json.loads(path.read_text(encoding="utf-8"))))
 
-    def write_arrays(self, path: Path, arrays: Mapping[str, Any]) -> None:
+    def write_arrays(self, path: Path, arrays: Mapping[str, Any], compressed: bool = False) -> None:
         with atomic(path) as scratch, scratch.open("wb") as file:
-            np.savez(file, format=self.name, version=self.version, **arrays)
+            (np.savez_compressed if compressed else np.savez)(file, **self.stamp(), **arrays)
 
-    def read_arrays(self, path: Path, *names: str) -> dict[str, np.ndarray]:
-        """The arrays called `names`, or all of them."""
+    def read_arrays(self, path: Path, *names: str, prefix: str = "") -> dict[str, np.ndarray]:
+        """The arrays called `names`, or all whose names start with `prefix`."""
         with self.reading(path), path.open("rb") as file, NpzFile(file) as stored:
             self.check(path, {name: stored[name].item() for name in ("format", "version")})
             wanted = names or [name for name in stored if name not in ("format", "version")]
-            return {name: stored[name] for name in wanted}
+            return {name: stored[name] for name in wanted if name.startswith(prefix)}
 
     def check(self, path: Path, content: dict[str, Any]) -> dict[str, Any]:
         """`content` without its stamp."""
         if content.pop("format", None) != self.name:
             raise UserError(f"{path} is not a {self.name} file.")
-        if (version := content.pop("version", None)) != self.version:
-            raise UserError(
+        if (version := content.pop("version", None)) not in range(1, self.version + 1):
+            raise Newer(
                 f"{path} has version {version} of the {self.name} format, and this release "
-                f"reads version {self.version}. Update fedduet."
+                f"reads up to version {self.version}. Update fedduet."
             )
         return content
 
@@ -102,5 +135,5 @@ class Format(NamedTuple):
             yield
         except FileNotFoundError as error:
             raise UserError(f"{path} is missing. Build it first.") from error
-        except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise Damaged(path, error) from error

@@ -13,7 +13,7 @@ from fedduet.job import Job, with_inputs
 from fedduet.registry import declaration
 from fedduet.workload import duration, images
 
-FEATURE_KB, WEIGHTS_MB, RECORD_MB, INSPECTION_MB = 14.3, 600, 0.3, 4.2
+FEATURE_KB, WEIGHTS_MB, RECORD_MB, INSPECTION_MB = 26.6, 600, 0.3, 4.2
 """At ViT-B/16's size."""
 
 
@@ -27,7 +27,7 @@ class Forecast:
     def needs(self) -> str:
         """All but the time, which alone needs torch and the device."""
         downloads = self._downloads()
-        data = [job for job in self.jobs if isinstance(job, Data)]
+        data = [job for job in self.jobs if isinstance(job, Data) and not job.whole]
         features = [job for job in self.jobs if isinstance(job, Features)]
         inspected = sum(declaration(run.method).about.inspected for run in self.runs)
         disk = {
@@ -66,7 +66,7 @@ class Forecast:
         hours = f"{total / 3600:.2f} device-hours"
         return "\n".join(
             [
-                f"Checkpoints: up to {_size(checkpoint / 1e6)} for each job while it runs",
+                f"Checkpoints: up to {size_text(checkpoint / 1e6)} for each job while it runs",
                 f"Time on {watch.hardware}: about {duration(total)}, or {hours}",
                 *(f"  {name:32} {duration(own)}" for name, own in seconds.items()),
             ]
@@ -92,9 +92,11 @@ def _passes(job: Job) -> float:
 
 
 def _sizes(title: str, megabytes: dict[str, float]) -> str:
-    lines = [f"  {name:32} {_size(own)}" for name, own in megabytes.items() if own]
-    return "\n".join([f"{title}: {_size(sum(megabytes.values())) if lines else 'none'}", *lines])
+    lines = [f"  {name:32} {size_text(own)}" for name, own in megabytes.items() if own]
+    return "\n".join(
+        [f"{title}: {size_text(sum(megabytes.values())) if lines else 'none'}", *lines]
+    )
 
 
-def _size(megabytes: float) -> str:
+def size_text(megabytes: float) -> str:
     return f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{max(1, megabytes):.0f} MB"

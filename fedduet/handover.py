@@ -1,6 +1,7 @@
 """Passing planned work to another process, which refuses it if the code has changed meanwhile."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,18 +14,18 @@ from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.files import write_text
 from fedduet.job import Job
-from fedduet.own_methods import mount
+from fedduet.own_methods import method_files, mount
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
 from fedduet.repair import set_aside
-from fedduet.source_code import MOUNTED
+from fedduet.repeats import explain
 
 JOBS = (Archive, Data, Partition, Weights, DemoWeights, Pruned, Features, Anchors, Run, Inversion)
 
 
 def as_json(job: Job) -> str:
     fields = job.model_dump(mode="json")
-    own = {"own_methods": list(map(str, MOUNTED.values()))} if MOUNTED else {}
+    own = {"own_methods": list(map(str, method_files()))} if method_files() else {}
     return json.dumps({"kind": type(job).__name__, "key": job.key, "fields": fields} | own)
 
 
@@ -51,9 +52,18 @@ def order_file(order: Order) -> Path:
 def place_order(order: Order) -> None:
     """Write the order's file if its output is due, which makes that file the newer of the two."""
     repaired = set_aside(order.jobs.values(), order.plan.results)
+    announce(order)
     if repaired or not (order_file(order).exists() and order.is_published()):
         content = {"name": order.name, "key": order.key, "config": order.plan.given}
         write_text(order_file(order), json.dumps(content, default=str))
+
+
+def announce(order: Order) -> None:
+    """Say why its runs repeat, apart from those that were explained for another target."""
+    jobs = [job for key, job in order.jobs.items() if key not in order.plan.announced]
+    order.plan.announced.update(order.jobs)
+    for line in explain(jobs, order.plan.results):
+        print(f"fedduet: {line}", file=sys.stderr)
 
 
 def read_order(path: Path, results: Path) -> Order:

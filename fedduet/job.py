@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from fedduet.source_code import fingerprint
+from fedduet.identity import identity
 from fedduet.values import Value
 
 
@@ -22,6 +22,10 @@ class Job(Value):
     """The module whose `build(job, results)` writes the output."""
     unkeyed: ClassVar[frozenset[str]] = frozenset()
     """Fields that say where something is, not what it is."""
+    added: ClassVar[frozenset[str]] = frozenset()
+    """Fields whose default means "as before this field existed". At it they stay out of the key."""
+
+    identity_of: ClassVar = staticmethod(identity)
 
     def modules(self) -> tuple[str, ...]:
         """The modules whose code decides the result."""
@@ -31,16 +35,37 @@ class Job(Value):
         """The file that is written last, and so proves the result whole."""
         raise NotImplementedError
 
+    @property
+    def code(self) -> str:
+        """The identity of the code that decides the result."""
+        return self.identity_of(*self.modules())
+
+    def keyed(self) -> dict[str, Any]:
+        """The fields that the key covers."""
+        declared = type(self).model_fields
+        return {
+            name: value
+            for name, value in self._fields()
+            if name not in self.unkeyed
+            and not (name in self.added and value == declared[name].default)
+        }
+
     @cached_property
     def key(self) -> str:
-        fields = {name: value for name, value in self._fields() if name not in self.unkeyed}
-        text = json.dumps([fields, fingerprint(*self.modules())], sort_keys=True, default=_identity)
+        text = json.dumps([self.keyed(), self.code], sort_keys=True, default=_identity)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def replaced(self, **fields: Any) -> Self:
+        return type(self)(**dict(self._fields()) | fields)
 
     def inputs(self) -> list["Job"]:
         """The jobs whose outputs this one reads."""
         values = (v if isinstance(v, tuple) else (v,) for _, v in self._fields())
         return [item for items in values for item in items if isinstance(item, Job)]
+
+    def lock(self, results: Path) -> Path:
+        """The file that whoever builds the output holds."""
+        return results / "store" / "locks" / self.key
 
     def build(self, results: Path) -> None:
         importlib.import_module(self.builder).build(self, results)

@@ -1,25 +1,35 @@
 """Identifying the user's own archives, images and model folders by content, before any job runs."""
 
-import hashlib
+import json
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 
 from fedduet.backbone.folder import folder_checksum
 from fedduet.backbone.jobs import DemoWeights, Weights
+from fedduet.data.content import copy_digest, folder_digest
 from fedduet.data.jobs import Archive, Own
 from fedduet.data.own import Dataset
+from fedduet.data.prepare import MALFORMED
+from fedduet.data.source import PACKAGE, source
+from fedduet.data.tars import files_below
 from fedduet.errors import UserError
-from fedduet.files import sha256, sha256_of_all, write_text
+from fedduet.files import remembered, sha256, sha256_of_all
+from fedduet.source_code import submodules
+
+FOLDERS = "/"
 
 
 class LocalFiles:
     """Checksums are remembered under `results` until a file's size or times change."""
 
     def __init__(self, results: Path) -> None:
-        self._cache = results / "store" / "checksums"
+        self._results, self._cache = results, results / "store" / "checksums"
         self._listing = cache(_archives_below)
 
     def checksum(self, path: Path) -> str:
@@ -34,15 +44,71 @@ class LocalFiles:
         except OSError as error:
             raise UserError(f"datasets: {error}") from error
 
-    def _remembered(self, paths: Sequence[Path], kind: str, compute: Callable[[], str]) -> str:
-        stamp = hashlib.sha256(kind.encode())
-        for path in paths:
-            stat = path.stat()
-            times = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
-            stamp.update(os.fsencode(f"{path.absolute()} {stat.st_ino} {stat.st_size} {times}\0"))
-        if not (entry := self._cache / stamp.hexdigest()).exists():
-            write_text(entry, compute())
-        return entry.read_text()
+    def _remembered(self, paths: Iterable[Path], kind: str, compute: Callable[[], str]) -> str:
+        return remembered(self._cache, paths, kind, compute)
+
+    def first_name(self, name: str, own: Own) -> tuple[str, Own]:
+        """The name under which these very images have runs already, so that a rename costs none."""
+        known = {setting.name.rsplit("_", 3)[0] for setting in self._results.glob("runs/*/*")}
+        records = (
+            path
+            for other in sorted(known - set(submodules(PACKAGE)), key=lambda n: (n != name, n))
+            for path in self._results.glob(f"runs/*/{other}_*/*/record.json")
+        )
+        for path in records:
+            with suppress(ValueError, KeyError, TypeError):  # it is named when a target reads it
+                data = json.loads(path.read_bytes())["run"]["data"]
+                if (earlier := Own(**data["own"])).model_copy(update={"label": own.label}) == own:
+                    return data["name"], earlier
+        return name, own
+
+    def archives(self, name: str, folder: Path | None, verify: bool) -> tuple[Archive, ...]:
+        """A dataset's files: each a copy under `folder`, an unpacked one, or else its download."""
+        found = []
+        for official in source(name).archives:
+            archive = self.archive(official, folder, verify)
+            downloaded = official.output(self._results).exists()
+            if folder and not archive.found and not downloaded:
+                archive = self._unpacked(name, official, folder.expanduser(), verify)
+            found.append(archive)
+        return tuple(found)
+
+    def _unpacked(self, name: str, official: Archive, folder: Path, verify: bool) -> Archive:
+        origin = source(name)
+        patterns = [pattern.split("/", 1) for pattern in origin.unpacked.get(official.name, ())]
+        copies = [
+            path
+            for path in self._listing(folder)[FOLDERS]
+            if any(fnmatch(path.name, top) and any(path.glob(inner)) for top, inner in patterns)
+        ]
+        for path in copies if origin.content else ():
+            if self._content(name, path) == origin.content:
+                return Archive(name=official.name, sha256=official.sha256, found=path)
+        if not copies:
+            return official
+        path, cure = copies[0], "verify=false to use it and mark the results."
+        if verify and origin.content:
+            raise UserError(
+                f"{path} is not the official {origin.label}: its images, labels or file names "
+                f"differ. Replace it, or set {cure}"
+            )
+        if verify:
+            text = f"{path} cannot be checked, so {official.name} is downloaded. Set {cure}"
+            print(f"fedduet: {text}", file=sys.stderr)
+            return official
+        if copies[1:]:
+            paths = ", ".join(map(str, copies))
+            raise UserError(f"archives: any of these could be {official.name}. Keep one: {paths}")
+        checksum = self._remembered(
+            files_below(path).values(), "folder", lambda: folder_digest(path)
+        )
+        return Archive(name=official.name, sha256=checksum, found=path)
+
+    def _content(self, name: str, path: Path) -> str:
+        try:
+            return copy_digest(name, path, self._results)
+        except (OSError, *MALFORMED) as error:
+            raise UserError(f"cannot read {path} as {source(name).label}: {error!r}") from error
 
     def archive(self, official: Archive, folder: Path | None, verify: bool) -> Archive:
         """The copy of `official` under `folder` if there is one, or else its download."""
@@ -86,7 +152,8 @@ class LocalFiles:
 
 
 def _archives_below(folder: Path) -> dict[str, list[Path]]:
-    """Possible archives by file name, through links too, since datasets are often linked in."""
+    """Possible archives by file name, and all FOLDERS. Datasets are often linked in, so it
+    follows links."""
     found, visited = defaultdict(list), set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         if (real := Path(parent).resolve()) in visited:
@@ -94,7 +161,26 @@ def _archives_below(folder: Path) -> dict[str, list[Path]]:
             continue
         visited.add(real)
         folders.sort()
+        found[FOLDERS].append(Path(parent).absolute())
         for name in files:
             if name.endswith((".gz", ".tgz", ".zip", ".txt", ".mat")):
                 found[name].append(Path(parent, name))
     return found
+
+
+def link_store(results: Path, place: Path | None) -> None:
+    """Make results/store a link to the folder that the `store` key names."""
+    link = results / "store"
+    if place is None:
+        if link.is_symlink() and not link.exists():
+            raise UserError(f"{link} leads to {link.readlink()}, which is gone. Make that folder.")
+        return
+    (place := place.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    results.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(place, target_is_directory=True)
+    if link.resolve() != place.resolve():
+        raise UserError(
+            f"store is {place}, but there is a store at {link.resolve()}. Move what it holds to "
+            f"the new place, remove the empty {link}, and call again."
+        )

@@ -57,7 +57,7 @@ class Stopwatch:
 
     def __init__(self, runs: list[Run]) -> None:
         device = choose_device()
-        self.backbone = Backbone(random_model(runs[0].weights), device, runs[0].mixed_precision)
+        self.backbone = Backbone(random_model(runs[0].weights), device, runs[0].precision)
         self.hardware = device_name(device)
         self.image = math.inf
         """Seconds for one image's frozen features, once a method has been timed."""

@@ -12,17 +12,18 @@ from fedduet.backbone.jobs import Anchors, Features, Pruned
 from fedduet.config import Config, load_config, own_method_files, read_preset, validated
 from fedduet.data.jobs import SITES, Data, Own, Partition
 from fedduet.data.source import PACKAGE, Source, source, source_of
-from fedduet.data.stream import class_incremental
+from fedduet.data.stream import class_incremental, reordered
 from fedduet.errors import UserError, unknown
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
 from fedduet.federation.settings import MethodSettings
+from fedduet.first_release import as_stored
 from fedduet.job import Job, with_inputs
-from fedduet.local_files import LocalFiles
+from fedduet.local_files import LocalFiles, link_store
 from fedduet.names import slug
 from fedduet.own_methods import mount
 from fedduet.registry import declaration
-from fedduet.source_code import ROOT, submodules
+from fedduet.source_code import METHODS, ROOT, locate, submodules
 from fedduet.spelling import is_there, respelt_settings
 
 T = TypeVar("T")
@@ -39,7 +40,10 @@ class Plan:
         mount(own_method_files(config))
         self.config, self.results = load_config(config), results
         self.jobs: dict[str, Job] = {}
+        self.announced: set[str] = set()
+        """The keys of the runs whose repeating has been explained."""
         self._runs = 0
+        link_store(results, self.config.store)
         self.given = dict(config)
         self._preset = read_preset(self.config.preset)
         self._preset_settings = self._preset.get("settings", {})
@@ -124,18 +128,23 @@ class Plan:
     def data(self, name: str) -> Data:
         if name not in self._data:
             config, (found, own) = self.config, self._own.get(name, (None, None))
-            self._data[name] = Data(
-                name=name,
-                own=own,
+            capped = config.train_per_class or config.test_per_class
+            stored_name, stored = self._files.first_name(name, own) if own else (name, None)
+            data = Data(
+                name=stored_name,
+                own=stored,
+                label=own and own.label,
                 found=found,
-                archives=tuple(
-                    self._files.archive(official, config.archives, config.verify)
-                    for official in (() if own else source(name).archives)
-                ),
+                archives=() if own else self._files.archives(name, config.archives, config.verify),
                 train_per_class=config.train_per_class,
-                test_per_class=None if config.validation else config.test_per_class,
-                validation=config.validation,
+                test_per_class=config.test_per_class,
+                sample=config.sample if capped else "first",
             )
+            if config.validation:
+                sample = config.sample if config.train_per_class else "first"
+                split = {"validation": config.validation, "test_per_class": None, "sample": sample}
+                data = data.replaced(whole=data, **split)
+            self._data[name] = data
             self._remember(self._data[name])
         return self._data[name]
 
@@ -158,30 +167,51 @@ class Plan:
         config, data, origin = self.config, self.data(dataset), self.source(dataset)
         weights = Pruned(whole=self._weights) if pruned else self._weights
         method, settings = row.partition(":")[0], self.settings(row, swept)
-        if origin.class_order:
-            class_incremental(origin.class_order, tasks)  # refuses too many tasks
+        about, stream = declaration(method).about, {}
+        if origin.stream == "class":
+            stream = {"class_order": config.class_order, "initial_classes": config.initial_classes}
+        if origin.class_order:  # a wrong order or too many tasks are refused now
+            order = reordered(origin.class_order, config.class_order)
+            class_incremental(order, tasks, config.initial_classes)
         if origin.parts and tasks > len(origin.parts):
             raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
+        apart = [*row.split(":")[1:], *(f"{name}={value}" for name, value in (swept or {}).items())]
+        apart += ["pruned"] * pruned + [f"clients={clients}"] * bool(clients)
         clients = self.sites(dataset) if partition == SITES else clients or config.clients
         if not clients:
             raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
         split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
-        features = Features(data=data, weights=weights, mixed_precision=config.mixed_precision)
+        precision: dict[str, Any] = {
+            "mixed_precision": bool(config.mixed_precision),
+            "half_on_cpu": config.mixed_precision == "always",
+        }
+        features = Features(data=data, weights=weights, **precision)
         clusters = settings.anchor_count()
         anchors = Anchors(weights=self._weights, clusters=clusters, seed=seed) if clusters else None
         run = Run(
             method=method,
             settings=settings.model_dump(mode="json"),
             data=data,
-            partition=validated(Partition, {"data": data, **split}, "run"),
+            partition=validated(Partition, {"data": data, **split, **stream}, "run"),
             weights=weights,
-            features=features if declaration(method).about.features else None,
+            features=features if about.features else None,
             anchors=anchors,
             evaluation=config.evaluation,
-            mixed_precision=config.mixed_precision,
+            template=tuple(config.template or ()) if about.template else (),
+            files={name: self._declared_file(method, name) for name in about.files},
+            as_before=settings.as_before(),
+            row=";".join(apart),
+            **precision,
         )
-        self._remember(run)
+        self._remember(run := as_stored(run, self.results))
         return run
+
+    def _declared_file(self, method: str, name: str) -> str:
+        module = locate(f"{METHODS}.{method}")
+        assert module
+        if not (path := module.parent / name).is_file():
+            raise UserError(f"{module} declares the file {name!r}, and there is no {path}.")
+        return self._files.checksum(path)
 
     def _name(self, entry: str) -> str:
         """The name of a known dataset, or of the one in a folder or CSV file."""

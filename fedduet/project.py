@@ -17,6 +17,7 @@ LAID_OUT = (
     "config.yaml",
     "envs/environment.yaml",
     "examples/*.py",
+    "measured/**/*",
     "profiles/**/*",
     "workflow/**/*",
 )

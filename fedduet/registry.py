@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cache
 
-from fedduet.declarations import METHODS, declared, defines
+from fedduet.declarations import declared, defines
 from fedduet.errors import UserError, unknown
 from fedduet.federation.settings import About, MethodSettings
-from fedduet.source_code import locate, submodules
+from fedduet.source_code import METHODS, locate, submodules
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,118 @@
-"""Finding results that were cut short after they were written, as by an interrupted copy."""
+"""Finding stored results that are damaged, and building a job only from whole inputs."""
 
 import json
+import logging
 import sys
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedduet.backbone import cache
+from fedduet.backbone.jobs import Features
+from fedduet.data import store
+from fedduet.data.jobs import Data
+from fedduet.errors import Damaged, Newer, UserError
 from fedduet.federation.jobs import Run
-from fedduet.federation.record import ARRAYS
+from fedduet.federation.record import ARRAYS, Record
+from fedduet.files import locked, remembered, remove_scratch
 from fedduet.job import Job
+
+log = logging.getLogger(__name__)
 
 
 def damaged(job: Job, results: Path) -> Path | None:
     """A broken file of a job whose output exists."""
-    if not (output := job.output(results)).exists():
-        return None
-    paths = [output, output.with_name(ARRAYS)] if isinstance(job, Run) else [output]
-    return next((path for path in paths if not _whole(path)), None)
+    fault = _fault(job, results)
+    return fault.path if fault else None
 
 
 def set_aside(jobs: Iterable[Job], results: Path) -> bool:
     """Rename damaged outputs, so that their jobs run again. Returns whether there were any."""
-    broken = {job.output(results): path for job in jobs if (path := damaged(job, results))}
-    for output, path in broken.items():
+    broken = {job.output(results): fault for job in jobs if (fault := _fault(job, results))}
+    for output, fault in broken.items():
         kept = output.replace(output.with_name(f"{output.name}.damaged"))
-        print(f"fedduet: {path} is damaged, so its job runs again. Kept: {kept}", file=sys.stderr)
+        text = f"{fault.path} is damaged, so its job runs again: {fault.reason}. Kept: {kept}"
+        print(f"fedduet: {text}", file=sys.stderr)
     return bool(broken)
 
 
-def _whole(path: Path) -> bool:
+def ensure(job: Job, results: Path) -> Path:
+    """Build what is missing or damaged among the job's inputs, and then the job itself."""
+    if not job.output(results).exists():
+        mend_inputs(job, results)
+        with locked(job.lock(results)):
+            if not job.output(results).exists():
+                job.build(results)
+    return job.output(results)
+
+
+def mend_inputs(job: Job, results: Path) -> None:
+    """In place and under a lock, since other jobs may be about to read the same input."""
+    for needed in job.inputs():
+        if not needed.modules():  # an archive, which is checked as it is read
+            needed.ensure(results)
+        else:
+            _mend(needed, results)
+
+
+def _mend(job: Job, results: Path) -> None:
+    with locked(job.lock(results)):
+        if fault := _fault(job, results):
+            log.warning("%s is damaged, so it is built again: %s.", fault.path, fault.reason)
+        if fault or not job.output(results).exists():
+            mend_inputs(job, results)
+            remove_scratch(job.output(results).parent)
+            job.build(results)
+
+
+def _fault(job: Job, results: Path) -> Damaged | None:
+    if not (output := job.output(results)).exists():
+        return None
+    try:
+        if isinstance(job, Run):
+            _check_run(job, output)
+        elif isinstance(job, Data | Features):
+            _check_contents(job, output, results)
+        else:
+            _check_file(output)
+    except Newer:
+        raise
+    except UserError as error:
+        return error if isinstance(error, Damaged) else Damaged(output, error)
+    return None
+
+
+def _check_run(run: Run, output: Path) -> None:
+    record = Record.read(output)
+    split = {
+        name: record.run.get("partition", {}).get(name) for name in ("scheme", "tasks", "seed")
+    }
+    planned = {name: getattr(run.partition, name) for name in split}
+    if record.run.get("method") != run.method or split != planned:
+        raise Damaged(output, ValueError("it describes another run"))
+    _check_file(output.with_name(ARRAYS))
+
+
+def _check_contents(job: Data | Features, manifest: Path, results: Path) -> None:
+    """The files are read in full only when their sizes or times have changed."""
+    files = [manifest, *sorted(manifest.parent.glob("*.bin")), *manifest.parent.glob("*.npz")]
+    if isinstance(job, Data) and (images := store.images_file(manifest)).exists():
+        files.append(images)
+
+    def check() -> str:
+        if path := (store if isinstance(job, Data) else cache).broken_file(manifest):
+            raise Damaged(path, ValueError("it is missing, or not as it was written"))
+        return "whole"
+
+    remembered(results / "store" / "checksums", files, "whole", check)
+
+
+def _check_file(path: Path) -> None:
     try:
         with path.open("rb") as file:
-            return zipfile.is_zipfile(file) if path.suffix == ".npz" else bool(json.load(file))
-    except (ValueError, FileNotFoundError):
-        return False
+            if path.suffix == ".npz":
+                zipfile.ZipFile(file).close()
+            else:
+                json.load(file)
+    except (ValueError, FileNotFoundError, zipfile.BadZipFile) as error:
+        raise Damaged(path, error) from error

@@ -11,8 +11,9 @@ from typing import Any
 from fedduet.errors import UserError
 
 ROOT = Path(__file__).resolve().parent.parent
+METHODS = "fedduet.methods"
 MOUNTED: dict[str, Path] = {}
-"""Modules whose files lie outside the package."""
+"""The user's methods, and the user's other modules that those import."""
 _READ: dict[Path, bytes] = {}
 
 
@@ -31,10 +32,11 @@ def locate(module: str) -> Path | None:
     return None
 
 
+@cache
 def submodules(package: str) -> list[str]:
     """The names of the public modules in `package`."""
     names = {path.stem for path in ROOT.joinpath(*package.split(".")).iterdir()}
-    names |= {module.removeprefix(f"{package}.") for module in MOUNTED}
+    names |= {m.removeprefix(f"{package}.") for m in MOUNTED if m.startswith(f"{package}.")}
     public = (name for name in names if name.isidentifier() and not name.startswith("_"))
     return sorted(name for name in public if locate(f"{package}.{name}"))
 
@@ -48,6 +50,11 @@ def parse(module: str) -> ast.Module:
         return ast.parse(_READ.setdefault(path, path.read_bytes()), str(path))
     except SyntaxError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}") from error
+
+
+def read(path: Path) -> bytes:
+    """A file as it was when the keys were made from it."""
+    return _READ.get(path) or path.read_bytes()
 
 
 def reread() -> bool:
@@ -73,7 +80,7 @@ def _edited(path: Path) -> bool:
 def _forget(paths: Iterable[Path]) -> None:
     for path in paths:
         _READ.pop(path, None)
-    for function in (parse, fingerprint, _imports, _hash):
+    for function in (parse, fingerprint, closure, imports, module_hash, submodules):
         function.cache_clear()
 
 
@@ -84,45 +91,88 @@ def origin(module: str, statement: ast.ImportFrom) -> str:
     return resolve_name("." * statement.level + (statement.module or ""), package)
 
 
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
 @cache
 def fingerprint(*modules: str) -> str:
-    """A hash of `modules` and all that they import from fedduet, blind to comments and layout."""
+    """A hash of `modules` and all that they import from fedduet or from the user."""
+    return digest([(module, module_hash(module)) for module in closure(*modules)])
+
+
+@cache
+def closure(*modules: str) -> list[str]:
     found: set[str] = set()
     pending = list(modules)
     while pending:
         if (module := pending.pop()) not in found:
             found.add(module)
-            pending.extend(_imports(module))
-    return hashlib.sha256(repr([(m, _hash(m)) for m in sorted(found)]).encode()).hexdigest()
+            pending.extend(imports(module))
+    return sorted(found)
 
 
 @cache
-def _imports(module: str) -> list[str]:
-    def named() -> Iterator[str]:
-        yield module.rpartition(".")[0]
-        for node in ast.walk(parse(module)):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield (source := origin(module, node))
-                yield from (f"{source}.{alias.name}" for alias in node.names)
+def imports(module: str) -> list[str]:
+    package = module.rpartition(".")[0]
+    path = locate(module)
+    within = module if path and path.name == "__init__.py" else package
+    return [name for name in (package, *imported_names(parse(module), within)) if locate(name)]
 
-    return [name for name in named() if locate(name)]
+
+def imported_names(tree: ast.Module, package: str) -> Iterator[str]:
+    """All that may name a module in the import statements of a file in `package`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            yield (source := resolve_name("." * node.level + (node.module or ""), package))
+            yield from (f"{source}.{alias.name}" for alias in node.names)
 
 
 @cache
-def _hash(module: str) -> str:
-    return hashlib.sha256(ascii(_plain(parse(module))).encode()).hexdigest()
+def module_hash(module: str, with_text: bool = False) -> str:
+    """Blind to comments, docstrings and layout, and unless asked to labels and messages."""
+    return source_hash(parse(module), with_text)
 
 
-def _plain(node: Any) -> Any:
+def source_hash(source: ast.Module | bytes, with_text: bool = False) -> str:
+    tree = ast.parse(source) if isinstance(source, bytes) else source
+    return hashlib.sha256(ascii(_plain(tree, with_text)).encode()).hexdigest()
+
+
+def _plain(node: Any, with_text: bool) -> Any:
     """A syntax tree as nested lists. Unlike `ast.dump`, this is equal across Python versions."""
     if isinstance(node, list):
-        return [_plain(item) for item in node if not _is_docstring(item)]
+        return [_plain(item, with_text) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
         return node
-    fields = [(name, _plain(value)) for name, value in sorted(ast.iter_fields(node))]
+    node = node if with_text else _without_text(node)
+    fields = [(name, _plain(value, with_text)) for name, value in sorted(ast.iter_fields(node))]
     return [type(node).__name__, [field for field in fields if field[1] not in (None, [])]]
+
+
+def _without_text(node: ast.AST) -> ast.AST:
+    """Drops the message of a `raise` or a log call, and the label of an `About` or a `Source`."""
+
+    def bare(call: ast.Call) -> ast.Call:
+        worded = call.args and _is_text(call.args[0])
+        keywords = [k for k in call.keywords if not (k.arg == "label" and _is_text(k.value))]
+        return ast.Call(call.func, call.args[1:] if worded else call.args, keywords)
+
+    if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+        return ast.Raise(bare(node.exc), node.cause)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+        name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
+        logs = name in ("info", "warning", "error") and ast.unparse(node.func) == f"log.{name}"
+        if logs or name in ("About", "Source"):
+            return bare(node)
+    return node
+
+
+def _is_text(node: ast.AST) -> bool:
+    constant = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return constant or isinstance(node, ast.JoinedStr)
 
 
 def _is_docstring(node: Any) -> bool:

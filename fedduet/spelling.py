@@ -15,7 +15,7 @@ from fedduet.source_code import submodules
 def tidied(config: Mapping[str, Any]) -> dict[str, Any]:
     """As much of `respelt` as can be done before the user's own methods are known."""
     tidy = _nulls(config)
-    for key in ("preset", "device", "optimisers", "evaluation", "mixed_precision"):
+    for key in ("preset", "device", "optimisers", "evaluation", "sample", "mixed_precision"):
         if key in tidy:
             tidy[key] = _lower(tidy[key])
     if isinstance(files := tidy.get("own_methods"), str):

@@ -17,10 +17,11 @@ from fedduet.config import Config
 from fedduet.errors import Stopped
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.jobs import Run
-from fedduet.files import remove_scratch
+from fedduet.files import locked, remove_scratch
 from fedduet.gpus import own_gpu
 from fedduet.handover import as_json, build_options, read_job
 from fedduet.job import Job
+from fedduet.repair import mend_inputs
 
 ON_DEVICE = (Features, Run, Inversion)
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -40,16 +41,25 @@ def work(planned: str, results: Path, log: Path | None) -> None:
     job = read_job(planned)
     any_gpu = isinstance(job, ON_DEVICE) and os.getenv("FEDDUET_DEVICE", "auto") in ("auto", "cuda")
     signal.signal(signal.SIGTERM, _stop)
-    remove_scratch(job.output(results).parent)
-    with own_gpu() if any_gpu else nullcontext(), Attempt(job.output(results), log):
-        # Importing torch makes millions of lasting objects, which the collector would rescan.
-        gc.set_threshold(200_000)
-        for module in job.modules():
-            importlib.import_module(module)
-        if source_code.reread():  # while the job waited or imported
-            read_job(planned)
-        job.build(results)
+    output, existed = job.output(results), job.output(results).exists()
+    with locked(job.lock(results)):  # a job that outlived its Snakemake may still be at work
+        if output.exists() and not existed:
+            return
+        remove_scratch(output.parent)
+        with own_gpu() if any_gpu else nullcontext(), Attempt(output, log):
+            _build(job, planned, results)
     gc.freeze()
+
+
+def _build(job: Job, planned: str, results: Path) -> None:
+    # Importing torch makes millions of lasting objects, which the collector would rescan.
+    gc.set_threshold(200_000)
+    for module in job.modules():
+        importlib.import_module(module)
+    if source_code.reread():  # while the job waited or imported
+        read_job(planned)
+    mend_inputs(job, results)
+    job.build(results)
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

@@ -13,7 +13,7 @@ from fedduet.data.store import Store
 from fedduet.data.stream import class_incremental
 from fedduet.errors import UserError
 from fedduet.plan import Plan
-from tests import archives
+from fedduet.testing import archives
 
 
 def prepare(folder, name="cifar100", **config):

@@ -17,7 +17,7 @@ from fedduet.data.source import Entry, png, source
 from fedduet.data.store import Store, write_store
 from fedduet.errors import UserError
 from fedduet.files import sha256
-from tests import archives
+from fedduet.testing import archives
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from fedduet.paper.order import Order
 from fedduet.plan import Plan
 from fedduet.registry import declaration, method_names
 from fedduet.source_code import ROOT
-from tests import archives, fakes
+from fedduet.testing import archives
+from tests import fakes
 from tests.project import call
 
 

@@ -13,7 +13,8 @@ from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.job import with_inputs
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
-from tests import archives, fakes
+from fedduet.testing import archives
+from tests import fakes
 from tests.project import copy_project, edit, snakemake, trained
 from tests.world import ARCHITECTURE, tiny_model
 

@@ -13,7 +13,7 @@ from fedduet.federation.record import Record
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
 from fedduet.source_code import ROOT
-from tests import archives
+from fedduet.testing import archives
 from tests.conftest import need
 from tests.project import TABLE, copy_project, edit, values, wait_for
 

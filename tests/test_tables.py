@@ -8,7 +8,7 @@ from fedduet.errors import UserError
 from fedduet.paper.latex import escape
 from fedduet.paper.order import Order
 from fedduet.plan import Plan
-from tests import archives
+from fedduet.testing import archives
 from tests.fakes import finish
 
 SMALL = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 2}

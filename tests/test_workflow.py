@@ -11,7 +11,7 @@ import yaml
 
 from fedduet.cli import main
 from fedduet.source_code import ROOT
-from tests import archives
+from fedduet.testing import archives
 from tests.project import TABLE, call, copy_project, edit, snakemake, trained, values
 
 NOTE_GPU = 'import os\nprint("GPU", os.environ["CUDA_VISIBLE_DEVICES"] + ".")\n'

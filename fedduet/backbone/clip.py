@@ -20,6 +20,8 @@ PHOTO = "a photo of a"
 
 SAMPLED_BLOCKS = (0, 5, 11)
 """The image blocks, of 12, whose token means are among the frozen features."""
+LAST_BLOCKS = 4
+"""So many of the last image blocks have their class tokens among the frozen features."""
 
 
 class Names(NamedTuple):
@@ -104,15 +106,18 @@ class Backbone:
 
     @torch.no_grad()
     def frozen_features(self, pixels: Tensor) -> dict[str, Tensor]:
-        """`image` [B, D], `class_token` [B, W], and `meanN` [B, W] for N in SAMPLED_BLOCKS."""
-        x, means = self.image_tokens(pixels), []
+        """`image` [B, D], and these [B, W]: `class_token`, `meanN` for N in SAMPLED_BLOCKS, and
+        `last1` to `last4`, the raw class token after the Nth block from the end."""
+        x, means, tokens = self.image_tokens(pixels), [], []
         with self._autocast():
             for block in self.model.visual.transformer.resblocks:
                 _, x = self._step(block, x)
                 means.append(x.float().mean(dim=1))
-        class_token = self.model.visual.ln_post(x[:, 0].float())
+                tokens.append(x[:, 0].to(torch.float32, copy=True))
+        class_token = self.model.visual.ln_post(tokens[-1])
         sampled = {f"mean{n}": means[self.image_block(n)] for n in SAMPLED_BLOCKS}
-        return {"image": self.project(class_token), "class_token": class_token, **sampled}
+        last = {f"last{n}": tokens[-min(n, len(tokens))] for n in range(1, LAST_BLOCKS + 1)}
+        return {"image": self.project(class_token), "class_token": class_token, **sampled, **last}
 
     def words(self, text: str) -> Tensor:
         """The word embeddings [n, W] of `text`, to serve as a context."""
@@ -121,8 +126,8 @@ class Backbone:
             self._words[text] = torch.tensor(ids, dtype=torch.long, device=self.device)
         return self.model.token_embedding(self._words[text])
 
-    def names(self, classes: Sequence[str]) -> Names:
-        texts = (name.replace("_", " ") + "." for name in classes)
+    def names(self, classes: Sequence[str], template: str = "{}.") -> Names:
+        texts = (template.replace("{}", name.replace("_", " ")) for name in classes)
         ids = [[*tokenizer().encode(text), tokenizer().eot_token_id] for text in texts]
         padded = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in ids], batch_first=True)
         ends = torch.tensor([len(row) - 1 for row in ids])

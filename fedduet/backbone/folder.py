@@ -3,9 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fedduet.backbone.jobs import CONFIG
+from fedduet.backbone.jobs import CONFIG, WEIGHTS
 from fedduet.errors import UserError
 from fedduet.files import sha256
+
+STANDARD = (
+    WEIGHTS, "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin",
+    "open_clip_pytorch_model.pth", "model.safetensors", "pytorch_model.bin", "pytorch_model.pth",
+    "model.pth",
+)  # fmt: skip
+"""A hub publishes one model under several of these names. open_clip reads the first it finds."""
 
 
 def folder_checksum(folder: Path, checksum: Callable[[Path], str] = sha256) -> str:
@@ -15,4 +22,11 @@ def folder_checksum(folder: Path, checksum: Callable[[Path], str] = sha256) -> s
     weights = sorted(p for p in folder.iterdir() if p.suffix in (".safetensors", ".bin", ".pth"))
     if not weights:
         raise UserError(f"backbone: {folder} holds no weights (.safetensors, .bin or .pth).")
-    return "+".join(checksum(path) for path in [folder / CONFIG, *weights])
+    names = [path.name for path in weights]
+    if names[1:] and not set(names) <= set(STANDARD):
+        raise UserError(
+            f"backbone: {folder} holds several weight files ({', '.join(names)}), and only one "
+            f"would be read. Give each model a folder of its own, with a copy of {CONFIG}."
+        )
+    read = names.index(min(names, key=STANDARD.index)) if names[1:] else 0
+    return "+".join([*map(checksum, [folder / CONFIG, *weights]), *[f"reads {read}"] * bool(read)])

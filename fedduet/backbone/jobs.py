@@ -55,14 +55,31 @@ class Pruned(Job):
 AnyWeights = Weights | DemoWeights | Pruned
 
 
-class Features(Job):
+class OnTowers(Job):
+    """A job that runs the towers. In 16 bits it has one key on a GPU and on a CPU."""
+
+    unkeyed = frozenset({"half_on_cpu"})
+
+    mixed_precision: MixedPrecision = True
+    half_on_cpu: bool = False
+
+    @property
+    def precision(self) -> MixedPrecision:
+        return "always" if self.half_on_cpu else self.mixed_precision
+
+
+class Features(OnTowers):
     """The frozen image tower's features of every prepared image."""
 
     builder = "fedduet.backbone.features"
 
     data: Data
     weights: AnyWeights
-    mixed_precision: MixedPrecision
+
+    @property
+    def tower(self) -> str:
+        """Caches with the same tower have the same features for the same image."""
+        return f"{self.weights.key}-{self.code[:16]}"
 
     def output(self, results: Path) -> Path:
         return results / "store" / "features" / self.key / "manifest.json"

@@ -1,7 +1,7 @@
 """The jobs that lead from an archive to client shards."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
@@ -10,6 +10,8 @@ from fedduet.values import Value
 
 SITES = "sites"
 """The partition that an own dataset's `client` column gives."""
+Sample = Literal["first", "random"]
+"""Which images a cap keeps: the first by file name, or a fixed random sample."""
 
 
 class Archive(Job):
@@ -22,7 +24,7 @@ class Archive(Job):
     sha256: str
     urls: tuple[str, ...] = ()
     found: Path | None = None
-    """A local copy, which takes the place of the download."""
+    """A local copy, or the folder that it unpacks to, which takes the place of the download."""
 
     def modules(self) -> tuple[str, ...]:
         return ()
@@ -46,7 +48,8 @@ class Data(Job):
     """A dataset's prepared images."""
 
     builder = "fedduet.data.prepare"
-    unkeyed = frozenset({"found"})
+    unkeyed = frozenset({"found", "whole", "label"})
+    added = frozenset({"sample"})
 
     name: str
     archives: tuple[Archive, ...] = ()
@@ -55,7 +58,15 @@ class Data(Job):
     """The folder or CSV file of an own dataset."""
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
+    sample: Sample = "first"
     validation: float = Field(0, ge=0, lt=1)
+    whole: "Data | None" = None
+    """For a validation split, the prepared images that it points into."""
+    label: str | None = None
+    """An own dataset's name in tables, if its folder was renamed since its first run."""
+
+    def inputs(self) -> list[Job]:
+        return [self.whole] if self.whole else list(self.archives)
 
     def modules(self) -> tuple[str, ...]:
         return (self.builder, f"fedduet.data.{'own' if self.own else f'sources.{self.name}'}")
@@ -89,12 +100,15 @@ class Partition(Job):
     """Which client holds each training image."""
 
     builder = "fedduet.data.partition"
+    added = frozenset({"class_order", "initial_classes"})
 
     data: Data
     scheme: Scheme
     tasks: PositiveInt
     clients: PositiveInt
     seed: NonNegativeInt
+    class_order: int | tuple[int, ...] | None = None
+    initial_classes: PositiveInt | None = None
 
     def output(self, results: Path) -> Path:
         return results / "store" / "partitions" / self.key / "owners.npz"

@@ -69,7 +69,7 @@ class Dataset:
 
 @contextmanager
 def read(path: Path, planned: Own) -> Iterator[Contents]:
-    if (dataset := Dataset(path)).describe() != planned:
+    if (dataset := Dataset(path)).describe().model_copy(update={"label": planned.label}) != planned:
         raise UserError(f"{path} has changed since this job was planned. Call again.")
     yield dataset.contents()
 

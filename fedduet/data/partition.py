@@ -6,6 +6,7 @@ import numpy as np
 
 from fedduet.data.jobs import SITES, Partition, concentration
 from fedduet.data.store import Store
+from fedduet.data.stream import Task
 from fedduet.files import Format
 from fedduet.seeds import derive
 
@@ -34,10 +35,14 @@ def apportion(count: int, shares: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(shares)), np.diff(bounds, prepend=0))
 
 
+def stream_of(job: Partition, store: Store) -> list[Task]:
+    return store.tasks(job.tasks, job.class_order, job.initial_classes)
+
+
 def build(job: Partition, results: Path) -> None:
     store = Store(job.data.output(results))
     owners = np.full(len(store), -1)
-    for task in store.tasks(job.tasks):
+    for task in stream_of(job, store):
         rows = store.task_rows(task, test=False)
         if job.scheme == SITES:
             owners[rows] = store.sites[rows]

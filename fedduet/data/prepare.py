@@ -1,7 +1,9 @@
 """From archives to a store: the caps per class, and the validation split."""
 
 import gzip
+import hashlib
 import importlib
+import logging
 import os
 import pickle
 import tarfile
@@ -9,16 +11,21 @@ import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
-from fedduet.data.jobs import Data
-from fedduet.data.source import Contents, Entry, source_of
-from fedduet.data.store import write_store
+import numpy as np
+
+from fedduet.data.content import content_digest, copy_digest, folder_digest
+from fedduet.data.jobs import Data, Sample
+from fedduet.data.source import Contents, Entry, Source, source_of
+from fedduet.data.store import Store, write_split, write_store
 from fedduet.data.tars import refuse_escapes
 from fedduet.errors import UserError
 from fedduet.files import sha256
 from fedduet.seeds import derive
 
+log = logging.getLogger(__name__)
 MALFORMED = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -32,19 +39,29 @@ MALFORMED = (
 
 
 def build(job: Data, results: Path) -> None:
+    if job.whole:
+        _split(job, job.whole.output(results), job.output(results))
+        return
     reader, source = importlib.import_module(job.modules()[-1]), source_of(job)
     paths = [archive.output(results) for archive in job.archives]
+    official = [a.sha256 for a in job.archives] == [a.sha256 for a in source.archives]
     for archive, path in zip(job.archives, paths, strict=True):
-        if (found := sha256(path)) != archive.sha256:
+        if path.is_dir() and official and copy_digest(job.name, path, results) == source.content:
+            continue
+        found = folder_digest(path) if path.is_dir() else sha256(path)
+        if found != archive.sha256:
             raise UserError(f"{path} has changed: its checksum is {found}, not {archive.sha256}.")
     try:
-        for path in (path for path in paths if path.suffix == ".zip"):
+        for path in (path for path in paths if path.suffix == ".zip" and path.is_file()):
             with zipfile.ZipFile(path) as zipped:
                 refuse_escapes(zipped)
         with reader.read(job.found, job.own) if job.own else reader.read(*paths) as contents:
+            contents = Contents(contents.classes, list(contents.train), list(contents.test))
             order = source.class_order or range(len(contents.classes))
             if len(contents.classes) != len(order):
                 raise ValueError(f"{len(contents.classes)} classes, not {len(order)}")
+            if official and source.content and paths[0].is_file():
+                _check_content(contents, source, paths[0])
             write_store(
                 job.output(results),
                 *select(contents, job),
@@ -53,7 +70,8 @@ def build(job: Data, results: Path) -> None:
                 threads=int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1)),
                 label=source.label,
                 stream=source.stream,
-                official=[a.sha256 for a in job.archives] == [a.sha256 for a in source.archives],
+                official=official,
+                source=[path.name + "/" * path.is_dir() for path in paths],
                 classes=contents.classes,
                 class_order=list(order),
             )
@@ -62,10 +80,33 @@ def build(job: Data, results: Path) -> None:
         raise UserError(f"cannot read {names} as {source.label}: {error!r}") from error
 
 
+def _check_content(contents: Contents, source: Source, path: Path) -> None:
+    if (found := content_digest(contents)) == source.content:
+        return
+    log.warning(
+        "Warning: %s is the official archive, but its content has the digest %s, and not the "
+        "pinned %s, which came from a public copy. Going on with the archive. Imported runs may "
+        "have seen other images; please report this.",
+        *(path, found, source.content),
+    )
+
+
+def _split(job: Data, whole: Path, manifest: Path) -> None:
+    store = Store(whole)
+    rows = np.flatnonzero(~store.is_test).tolist()
+    names = store.names.tolist()
+    row_of = {
+        Entry(names[r], int(store.labels[r]), partial(store.encoded, r), int(store.parts[r])): r
+        for r in rows
+    }
+    splits = select(Contents(store.classes, row_of, ()), job)
+    write_split(manifest, whole, *([row_of[entry] for entry in split] for split in splits))
+
+
 def select(contents: Contents, job: Data) -> tuple[list[Entry], list[Entry]]:
     """The images to train on and to score. With `validation`, no test image is among them."""
-    train = _first(contents.train, job.train_per_class)
-    test = {} if job.validation else _first(contents.test, job.test_per_class)
+    train = _capped(contents.train, job.train_per_class, job.sample)
+    test = {} if job.validation else _capped(contents.test, job.test_per_class, job.sample)
     if job.validation:
         for group, own in train.items():
             order = derive("validation", *group).permutation(len(own))
@@ -87,9 +128,20 @@ def select(contents: Contents, job: Data) -> tuple[list[Entry], list[Entry]]:
     return kept, scored
 
 
-def _first(entries: Iterable[Entry], cap: int | None) -> dict[tuple[int, int], list[Entry]]:
-    """The first `cap` entries by file name, for each part and class."""
+def _capped(
+    entries: Iterable[Entry], cap: int | None, sample: Sample
+) -> dict[tuple[int, int], list[Entry]]:
+    """`cap` entries of each part and class, sorted by file name.
+
+    A random sample goes by a hash of the file name, so a larger cap keeps a smaller one's images.
+    """
+
+    def rank(entry: Entry) -> str:
+        if sample == "first":
+            return entry.name
+        return hashlib.sha256(os.fsencode(entry.name)).hexdigest()
+
     groups = defaultdict(list)
-    for entry in sorted(entries, key=lambda entry: entry.name):
+    for entry in sorted(entries, key=rank):
         groups[entry.part, entry.label].append(entry)
-    return {group: own[:cap] for group, own in groups.items()}
+    return {group: sorted(own[:cap], key=lambda e: e.name) for group, own in groups.items()}

@@ -45,6 +45,10 @@ class Source:
     """In the other streams each task is a part, a domain or a dataset: labels by name, in order."""
     side: int | None = None
     """Store decoded pixels, larger images cut down to this square. None keeps the files' bytes."""
+    unpacked: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By an archive's name, patterns FOLDER/FILE by which to know the folder that it unpacks to."""
+    content: str | None = None
+    """The `content_digest` of the official dataset, if it is known."""
 
 
 class Entry(NamedTuple):
@@ -75,9 +79,10 @@ def source_of(data: Data) -> Source:
     if (own := data.own) is None:
         return source(data.name)
     size, domains = Size(*own.sizes), {domain: domain for domain in own.domains}
+    label = data.label or own.label
     if domains:
-        return Source(own.label, size, (), stream="domain", parts=domains, side=PHOTO_SIDE)
-    return Source(own.label, size, (), tuple(range(size.classes)), side=PHOTO_SIDE)
+        return Source(label, size, (), stream="domain", parts=domains, side=PHOTO_SIDE)
+    return Source(label, size, (), tuple(range(size.classes)), side=PHOTO_SIDE)
 
 
 def official(base: str, checksums: Mapping[str, str], *mirrors: str) -> tuple[Archive, ...]:

@@ -1,6 +1,8 @@
 """Prepared images: their bytes end to end in a memory-mapped file, an index, and a manifest."""
 
 import io
+import os
+import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,11 +12,11 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedduet.data.source import Entry
-from fedduet.data.stream import Task, class_incremental, sequence
+from fedduet.data.stream import Task, class_incremental, reordered, sequence
 from fedduet.errors import UserError
 from fedduet.files import Format, atomic
 
-FORMAT = Format("fedduet-images", 1)
+FORMAT = Format("fedduet-images", 2)
 IN_FLIGHT = 256
 
 
@@ -26,9 +28,13 @@ class Store:
         self.classes: list[str] = self.manifest["classes"]
         self._index = manifest.with_name("index.npz")
         index = FORMAT.read_arrays(self._index, "labels", "parts", "is_test", "offsets")
-        self.labels, self.parts, self.is_test, self._offsets = index.values()
-        with FORMAT.reading(images := manifest.with_name("images.bin")):
-            self._bytes = np.memmap(images, np.uint8, "r", shape=(int(self._offsets[-1]),))
+        self.labels, self.parts, self.is_test, offsets = index.values()
+        self._starts, self._ends = offsets[:-1], offsets[1:]
+        if "images" in self.manifest:
+            rows = FORMAT.read_arrays(self._index, "rows")["rows"]
+            self._starts, self._ends = self._starts[rows], self._ends[rows]
+        with FORMAT.reading(images := images_file(manifest)):
+            self._bytes = np.memmap(images, np.uint8, "r", shape=(int(offsets[-1]),))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -42,8 +48,11 @@ class Store:
         """Each training image's client, in a dataset that names them."""
         return FORMAT.read_arrays(self._index, "sites")["sites"]
 
+    def encoded(self, row: int) -> bytes:
+        return self._bytes[self._starts[row] : self._ends[row]].tobytes()
+
     def image(self, row: int) -> Image.Image:
-        return _decode(self._bytes[self._offsets[row] : self._offsets[row + 1]].tobytes())
+        return _decode(self.encoded(row))
 
     def rows(self, classes: Sequence[int], *, test: bool) -> np.ndarray:
         return np.flatnonzero(np.isin(self.labels, classes) & (self.is_test == test))
@@ -52,15 +61,40 @@ class Store:
         rows = self.rows(task.classes, test=test)
         return rows[self.parts[rows] == task.index] if task.stream == "domain" else rows
 
-    def tasks(self, count: int) -> list[Task]:
+    def tasks(
+        self, count: int, order: int | Sequence[int] | None = None, initial: int | None = None
+    ) -> list[Task]:
         """The stream: `count` groups of classes, or the first `count` parts."""
         stream = self.manifest["stream"]
         if stream == "class":
-            return class_incremental(self.manifest["class_order"], count)
+            return class_incremental(reordered(self.manifest["class_order"], order), count, initial)
         if stream == "domain":
             return sequence([tuple(range(len(self.classes)))] * count, stream)
         groups = (np.unique(self.labels[self.parts == part]) for part in range(count))
         return sequence([tuple(group.tolist()) for group in groups], stream)
+
+
+def images_file(manifest: Path) -> Path:
+    return manifest.parent / FORMAT.read_json(manifest).get("images", "images.bin")
+
+
+def broken_file(manifest: Path) -> Path | None:
+    """Version 1 has no checksum, so there each image must at least begin as one does."""
+    if not (images := images_file(manifest)).exists():
+        return images
+    store = Store(manifest)
+    if "crc32" in store.manifest:
+        return None if zlib.crc32(store._bytes.data) == store.manifest["crc32"] else images
+    return None if store._bytes[store._starts].all() else images
+
+
+def write_split(manifest: Path, whole: Path, train: Sequence[int], test: Sequence[int]) -> None:
+    """A store of some rows of another, whose images it reads where they are."""
+    rows, index = np.array([*train, *test]), FORMAT.read_arrays(whole.with_name("index.npz"))
+    index |= {name: values[rows] for name, values in index.items() if name != "offsets"}
+    index |= {"rows": rows, "is_test": np.arange(len(rows)) >= len(train)}
+    images = os.path.relpath(images_file(whole), manifest.parent)
+    _write_index(manifest, index, FORMAT.read_json(whole) | {"images": images})
 
 
 def write_store(
@@ -78,16 +112,22 @@ def write_store(
     With `side`, `upright` stores photographs as a viewer shows them. Published datasets do without,
     since their usual loaders ignore a camera's rotation.
     """
-    entries, offsets = train + test, [0]
+    entries, offsets, crc32 = train + test, [0], 0
     with atomic(manifest.with_name("images.bin")) as scratch, scratch.open("wb") as file:
         for content in _contents(entries, side, upright, threads):
             offsets.append(offsets[-1] + file.write(content))
+            crc32 = zlib.crc32(content, crc32)
     labels, parts = np.array([(entry.label, entry.part) for entry in entries]).T
     is_test = np.arange(len(entries)) >= len(train)
     index = {"offsets": offsets, "labels": labels, "parts": parts, "is_test": is_test}
     names, sites = [entry.name for entry in entries], [entry.site for entry in entries]
     index |= {"sites": sites} if max(sites) >= 0 else {}
-    FORMAT.write_arrays(manifest.with_name("index.npz"), index | {"names": names})
+    _write_index(manifest, index | {"names": names}, facts | {"crc32": crc32})
+
+
+def _write_index(manifest: Path, index: dict[str, Any], facts: dict[str, Any]) -> None:
+    FORMAT.write_arrays(manifest.with_name("index.npz"), index)
+    labels, parts, is_test = index["labels"], index["parts"], index["is_test"]
 
     def sizes(own: Any) -> dict[str, int]:
         tested = is_test[own]

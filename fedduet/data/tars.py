@@ -1,6 +1,7 @@
 """Reading archives without unpacking them."""
 
 import gzip
+import os
 import posixpath
 import re
 import shutil
@@ -19,8 +20,19 @@ Members = dict[str, Callable[[], bytes]]
 
 @contextmanager
 def members(compressed: Path | IO[bytes]) -> Iterator[Members]:
-    """gzip cannot seek, so the tar is first inflated into one temporary file. No member is ever
-    written under its own name."""
+    """Of a zip, a tar.gz, or the top folder that one was unpacked to.
+
+    gzip cannot seek, so a tar is first inflated into one temporary file. No member is ever written
+    under its own name.
+    """
+    if isinstance(compressed, Path) and compressed.is_dir():
+        files = files_below(compressed)
+        yield {f"{compressed.name}/{name}": path.read_bytes for name, path in files.items()}
+        return
+    if isinstance(compressed, Path) and compressed.suffix == ".zip":
+        with zipfile.ZipFile(compressed) as zipped:
+            yield {name: partial(zipped.read, name) for name in zipped.namelist()}
+        return
     with tempfile.TemporaryFile() as plain:
         with gzip.open(compressed) as stream:
             shutil.copyfileobj(stream, plain)
@@ -33,6 +45,18 @@ def members(compressed: Path | IO[bytes]) -> Iterator[Members]:
         with tarfile.open(fileobj=plain) as archive:
             refuse_escapes(archive)
             yield {m.name.removeprefix("./"): partial(read, m) for m in archive if m.isfile()}
+
+
+def files_below(folder: Path) -> dict[str, Path]:
+    """By their sorted names within it, without the hidden files that systems leave."""
+    found = {}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        start = Path(parent).relative_to(folder).as_posix() + "/"
+        for name in files:
+            if not name.startswith(".") and name != "Thumbs.db":
+                found[start.removeprefix("./") + name] = Path(parent, name)
+    return dict(sorted(found.items()))
 
 
 def refuse_escapes(archive: tarfile.TarFile | zipfile.ZipFile) -> None:

@@ -41,7 +41,7 @@ class Classifier:
         module = importlib.import_module(f"fedduet.methods.{facts['method']}")
         self._backbone = Backbone.load(folder, choose_device())
         sizes = facts["clients"], facts["tasks"], saved.anchors, facts["stream"]
-        setup = Setup(self._backbone, facts["classes"], *sizes)
+        setup = Setup(self._backbone, facts["classes"], *sizes, facts.get("template", ()))
         settings = module.Settings(**facts["settings"])
         federation = Federation(module.METHOD, settings, setup, facts["seed"])
         federation.clients[0], federation.deployed[0] = saved.state, saved.message

@@ -64,8 +64,14 @@ def similarities(sums: Mapping[str, np.ndarray]) -> tuple[float, float]:
     """Eq. 12's two terms, as means over the clients: of matched pairs, and of all other pairs."""
     own = (sizes := sums["image_to_text"].sum(axis=1)) > 1
     n, matched = sizes[own], sums["matched_sum"][own]
-    all_pairs = (sums["image_sum"][own] * sums["text_sum"][own]).sum(axis=1)
-    return _mean(matched / n), _mean((all_pairs - matched) / (n * (n - 1)))
+    return _mean(matched / n), _mean((all_pairs(sums)[own] - matched) / (n * (n - 1)))
+
+
+def all_pairs(sums: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Each client's sum of similarities over all pairs of an image and a text."""
+    if "pairs_sum" in sums:
+        return sums["pairs_sum"]
+    return (sums["image_sum"] * sums["text_sum"]).sum(axis=1)
 
 
 def likeness(picture: np.ndarray, originals: np.ndarray, metric: str) -> float:

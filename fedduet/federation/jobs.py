@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from fedduet.backbone.jobs import Anchors, AnyWeights, Features, MixedPrecision
+from pydantic import Field
+
+from fedduet.backbone.jobs import Anchors, AnyWeights, Features, OnTowers
 from fedduet.data.jobs import Data, Partition
 from fedduet.job import Job
 
@@ -11,8 +13,10 @@ Protocol = Literal["dealt", "full", "matched"]
 CHECKPOINT = "checkpoint.npz"
 
 
-class Run(Job):
+class Run(OnTowers):
     builder = "fedduet.federation.train"
+    unkeyed = OnTowers.unkeyed | {"as_before", "row", "known_as"}
+    added = frozenset({"template", "files"})
 
     method: str
     settings: dict[str, Any]
@@ -24,7 +28,24 @@ class Run(Job):
     features: Features | None = None
     anchors: Anchors | None = None
     evaluation: Protocol = "dealt"
-    mixed_precision: MixedPrecision = True
+    template: tuple[str, ...] = ()
+    """Texts with {} for the class name, in place of the method's own."""
+    files: dict[str, str] = Field({})
+    """The checksums of the data files that the method declares."""
+    as_before: tuple[str, ...] = ()
+    """The settings that stay out of the key."""
+    row: str = ""
+    """What sets it apart from the method's other rows: its variant, and what a table sweeps."""
+    known_as: str | None = None
+    """The identity under which an earlier release stored it."""
+
+    @property
+    def code(self) -> str:
+        return self.known_as or super().code
+
+    def keyed(self) -> dict[str, Any]:
+        settings = {name: v for name, v in self.settings.items() if name not in self.as_before}
+        return super().keyed() | {"settings": settings}
 
     @property
     def name(self) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fedduet.backbone.clip import PHOTO, Backbone, Names
@@ -26,6 +28,8 @@ class Setup:
     tasks: int
     anchors: Tensor | None = None
     stream: Stream = "class"
+    templates: Sequence[str] = ()
+    """The `template` key: texts with {} for the class name."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Method(Generic[S]):
         self.settings, self.setup = settings, setup
         self.backbone, self.device = setup.backbone, setup.backbone.device
         self._names: dict[Classes, Names] = {}
+        self._texts: dict[Classes, list[Names]] = {}
 
     @property
     def rounds(self) -> int:
@@ -119,8 +124,15 @@ class Method(Generic[S]):
         return self._names[classes]
 
     def template(self, classes: Classes, words: str = PHOTO) -> Tensor:
-        """Text features [K, D] of "`words` NAME."."""
-        return self.backbone.text(self.backbone.words(words), self.names(classes))
+        """Text features [K, D] of "`words` NAME.", or their mean over the run's own templates."""
+        backbone, templates = self.backbone, self.setup.templates
+        if not templates:
+            return backbone.text(backbone.words(words), self.names(classes))
+        if classes not in self._texts:
+            names = [self.setup.classes[c] for c in classes]
+            self._texts[classes] = [backbone.names(names, template) for template in templates]
+        each = [backbone.text(backbone.words(""), texts) for texts in self._texts[classes]]
+        return F.normalize(torch.stack(each), dim=-1).mean(dim=0)
 
     def compare(self, image: Tensor, text: Tensor) -> Prediction:
         """CLIP's own prediction from these features."""

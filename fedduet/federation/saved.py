@@ -63,6 +63,7 @@ def build(job: Models, results: Path) -> None:
             "clients": setup.clients,
             "tasks": setup.tasks,
             "stream": setup.stream,
+            "template": run.template,
         }
         for client in reversed(range(setup.clients)):  # the first is the job's output
             message = dict(federation.deployed[client])

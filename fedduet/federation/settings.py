@@ -1,6 +1,6 @@
 """What a method declares about itself. Planning reads this, so it must not import torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -29,6 +29,20 @@ class About:
     """Its row stands below the rule, and is left out of the bolding."""
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Named groups of settings, chosen as `method:variant`."""
+    files: Sequence[str] = ()
+    """Data files that it reads, relative to its own file. An edit to one repeats its runs."""
+    template: bool = True
+    """It reads the `template` key, through `Method.template`."""
+
+
+@dataclass(frozen=True)
+class AsBefore:
+    """Marks a setting that was added later: `gamma: Annotated[float, AsBefore(0)] = 0`.
+
+    At this value the method computes what it did before, so the setting stays out of the key.
+    """
+
+    value: Any
 
 
 class MethodSettings(Value):
@@ -36,6 +50,11 @@ class MethodSettings(Value):
 
     paper_optimiser: ClassVar[Mapping[str, Any]] = {}
     """The values that `optimisers: paper` puts in place of the defaults."""
+
+    def as_before(self) -> tuple[str, ...]:
+        """The added settings that stand at the value which changes nothing."""
+        fields = type(self).model_fields
+        return tuple(n for n, value in self if AsBefore(value) in fields[n].metadata)
 
     def anchor_count(self) -> int | None:
         """How many K-means anchors the method needs, if any."""

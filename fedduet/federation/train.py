@@ -11,20 +11,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedduet.backbone import cache
 from fedduet.backbone.anchors import read_anchors
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, compiling, device_name
-from fedduet.backbone.features import read_features
-from fedduet.data.partition import read_owners
+from fedduet.backbone.jobs import Features
+from fedduet.data.partition import read_owners, stream_of
 from fedduet.data.store import Store
 from fedduet.data.stream import Task
+from fedduet.errors import UserError
 from fedduet.evaluation.evaluator import Evaluator
 from fedduet.federation.checkpoint import Checkpoint, Keeper
 from fedduet.federation.examples import Images
 from fedduet.federation.jobs import CHECKPOINT, Run
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
-from fedduet.federation.record import ARRAYS, FORMAT, Count, Record
+from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Count, Record
+from fedduet.files import locked, sha256
+from fedduet.provenance import provenance, save_sources
 
 log = logging.getLogger(__name__)
 DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
@@ -32,9 +36,38 @@ LIBRARIES = ("torch", "torchvision", "open_clip_torch", "numpy", "pillow", "scik
 
 
 def build(job: Run, results: Path) -> None:
+    if _restored(job, results):
+        return
     with Keeper(job.output(results).with_name(CHECKPOINT)) as keeper:
         (training := Training(job, results, keeper)).finish()
         training.write(job.output(results))
+
+
+def spare_record(job: Run, results: Path) -> Path:
+    """A second copy. After a kill, Snakemake deletes the output of a job that finished unseen."""
+    return results / "store" / "finished" / f"{job.key}.json"
+
+
+def _restored(job: Run, results: Path) -> bool:
+    try:
+        FORMAT.read_arrays(job.output(results).with_name(ARRAYS))
+        record = Record.read(spare_record(job, results))
+    except UserError:
+        return False
+    record.write(job.output(results))
+    log.info("%s: it had finished, so its record is put back", job.name)
+    return True
+
+
+def _features(job: Features, results: Path, name: str) -> np.ndarray:
+    """A cache of version 1 lacks the last blocks' tokens, and is made anew when one is read."""
+    manifest = job.output(results)
+    if name.startswith("last"):
+        with locked(job.lock(results)):
+            if "last1" not in cache.FORMAT.read_json(manifest)["widths"]:
+                log.info("the cached features lack %s, so they are computed again", name)
+                job.build(results)
+    return cache.read_features(manifest, name)
 
 
 class Training:
@@ -42,16 +75,21 @@ class Training:
 
     def __init__(self, job: Run, results: Path, keeper: Keeper) -> None:
         self.job, self.keeper, split, device = job, keeper, job.partition, choose_device()
-        backbone = Backbone.load(job.weights.output(results).parent, device, job.mixed_precision)
+        backbone = Backbone.load(job.weights.output(results).parent, device, job.precision)
         store = Store(job.data.output(results))
-        features = partial(read_features, job.features.output(results)) if job.features else None
+        features = partial(_features, job.features, results) if job.features else None
         anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
-        self.images, self.tasks = Images(store, backbone, features), store.tasks(split.tasks)
+        self.images, self.tasks = Images(store, backbone, features), stream_of(split, store)
         self.owners = read_owners(split.output(results))
 
         module = importlib.import_module(f"fedduet.methods.{job.method}")
+        for name, checksum in job.files.items():
+            if sha256(Path(str(module.__file__)).parent / name) != checksum:
+                raise UserError(f"{name} has changed since this run was planned. Call again.")
         stream, settings = store.manifest["stream"], module.Settings(**job.settings)
-        setup = Setup(backbone, store.classes, split.clients, split.tasks, anchors, stream)
+        setup = Setup(
+            backbone, store.classes, split.clients, split.tasks, anchors, stream, job.template
+        )
         self.federation = Federation(module.METHOD, settings, setup, split.seed)
         self.evaluator = Evaluator(
             self.images, self.owners, split.clients, job.evaluation, split.seed, module.ABOUT
@@ -59,6 +97,12 @@ class Training:
         precision = str(backbone.precision).removeprefix("torch.") + ", compiled" * compiling()
         log.info("%s: on %s, in %s", job.name, device_name(device), precision)
         self.hardware = {"device": [device_name(device)], "precision": [precision]}
+        if job.features:
+            cached = cache.FORMAT.read_json(job.features.output(results)).get("precision")
+            if cached not in (None, precision.partition(",")[0]):
+                self.hardware["precision"] = [f"{precision}, on features in {cached}"]
+        self._spare = spare_record(job, results)
+        self._source = provenance(job) | {"copy": save_sources(results, job.method)}
         self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
 
     def finish(self) -> None:
@@ -105,11 +149,13 @@ class Training:
         np.add.at(held, (self.owners[~store.is_test], store.labels[~store.is_test]), 1)
         arrays = self.evaluator.arrays | {"partition": held[:, list(self.tasks[-1].seen)]}
         FORMAT.write_arrays(path.with_name(ARRAYS), arrays)
-        Record(
+        path.with_name(IMPORTED).unlink(missing_ok=True)
+        record = Record(
             key=self.job.key,
             run=self.job.model_dump(mode="json"),
             data={
                 **{name: store.manifest[name] for name in DATA_FACTS},
+                "source": store.manifest.get("source"),
                 "classes_seen": [len(task.seen) for task in self.tasks],
             },
             counts=self.evaluator.counts,
@@ -123,8 +169,11 @@ class Training:
                 **{name: " then ".join(used) for name, used in self.hardware.items()},
                 "python": platform.python_version(),
                 "libraries": {name: version(name) for name in LIBRARIES},
+                "source": self._source,
             },
-        ).write(path)
+        )
+        record.write(self._spare)
+        record.write(path)
 
     def _reach(self, task: int, rounds: int) -> None:
         facts = {

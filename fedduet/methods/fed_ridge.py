@@ -16,7 +16,7 @@ from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
 from fedduet.federation.settings import About, MethodSettings
 from fedduet.federation.state import Message, Replies, State, keep
 
-ABOUT = About("Federated ridge", features=True, reference=True)
+ABOUT = About("Federated ridge", features=True, reference=True, template=False)
 BATCH = 4096
 
 

@@ -31,7 +31,7 @@ from fedduet.federation.training import Losses, fit, gradients
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 from fedduet.methods._losses import distillation
 
-ABOUT = About("FedKNOW", features=True, batch_dependent=True)
+ABOUT = About("FedKNOW", features=True, batch_dependent=True, template=False)
 RIDGE, LONGEST = 1e-3, 50
 
 

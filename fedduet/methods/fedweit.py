@@ -19,7 +19,7 @@ from fedduet.federation.state import Message, Replies, State, restore, snapshot,
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 
-ABOUT = About("FedWeIT", features=True, personal=True, batch_dependent=True)
+ABOUT = About("FedWeIT", features=True, personal=True, batch_dependent=True, template=False)
 LAYERS = ("body", "head")
 
 

@@ -15,7 +15,7 @@ from fedduet.methods.fedduet.client import DuetClient
 from fedduet.methods.fedduet.orchestrator import make_pool
 from fedduet.methods.fedduet.settings import ClientSettings
 
-ABOUT = About("Local only", personal=True, reference=True)
+ABOUT = About("Local only", personal=True, reference=True, template=False)
 
 
 class Settings(ClientSettings):

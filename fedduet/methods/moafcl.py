@@ -35,7 +35,7 @@ from fedduet.federation.state import (
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 
-ABOUT = About("MoAFCL", features=True, batch_dependent=True)
+ABOUT = About("MoAFCL", features=True, batch_dependent=True, template=False)
 GATE_BATCH = 100
 
 

@@ -32,7 +32,7 @@ from fedduet.federation.state import (
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._attention import ExpertAttention
 
-ABOUT = About("pFedMoAP", features=True, personal=True)
+ABOUT = About("pFedMoAP", features=True, personal=True, template=False)
 STRIDE = 4
 """The gate reads every fourth coordinate of a feature."""
 

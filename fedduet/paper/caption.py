@@ -1,5 +1,6 @@
 """What a caption says about the runs behind a table or figure."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
@@ -22,7 +23,8 @@ PROTOCOLS = {
 }
 PAPER_KEYS = (
     "backbone", "train_per_class", "test_per_class", "validation", "clients", "rounds",
-    "participation", "random_crop", "optimisers", "evaluation",
+    "participation", "random_crop", "optimisers", "evaluation", "template", "class_order",
+    "initial_classes",
 )  # fmt: skip
 """A result whose configuration differs from the paper preset in one of these is not comparable."""
 
@@ -56,7 +58,24 @@ def caption(section: Section, results: Results) -> str:
         sentences.append(f"{protocol}; a client with private state uses its own model.")
     if not comparable(section):
         sentences += _departures(section, results)
-    return " ".join(sentences)
+    return " ".join([*sentences, *_origins(section, results)])
+
+
+def _origins(section: Section, results: Results) -> Iterator[str]:
+    """What differs between its runs without being in their keys."""
+    runs = [own for j in section.jobs.values() if isinstance(j, Run) and (own := results.get(j))]
+    if imported := sum(run.imported for run in runs):
+        yield f"Imported runs: {imported} of {len(runs)}."
+    used = [run.record.environment for run in runs]
+    kinds = {
+        "precisions": [own["precision"] for own in used],
+        "devices": [re.sub(r", \d+ threads", "", own["device"]) for own in used],
+        "versions of torch": [own["libraries"].get("torch", "unknown") for own in used],
+    }
+    for kind, values in kinds.items():
+        distinct = sorted({part for value in values for part in value.split(" then ")})
+        if distinct[1:] or any("on features in" in value for value in distinct):
+            yield f"Its runs mix {kind}: {'; '.join(distinct)}."
 
 
 def _reading_aids(section: Section) -> Iterator[str]:
@@ -79,13 +98,32 @@ def _departures(section: Section, results: Results) -> Iterator[str]:
         origin = "" if _is_official(data) else " (not the official archive)"
         if size := sizes.get(data.name):
             counts = f"{size['n_train']:,} training and {size['n_test']:,} {scored} images"
-            yield f"{size['label']}{origin}: {counts}."
+            yield f"{source_of(data).label}{origin}: {counts}{_sampled(data)}."
         elif origin:
             yield f"{source_of(data).label}{origin}."
     if _methods(section):
         clients = {job.partition.clients for job in section.jobs.values() if isinstance(job, Run)}
         yield _training(config, " or ".join(map(str, sorted(clients))))
         yield from _changed_settings(section)
+        yield from _protocol(section)
+
+
+def _sampled(data: Data) -> str:
+    return ", sampled at random" if data.sample == "random" else ""
+
+
+def _protocol(section: Section) -> Iterator[str]:
+    config = section.plan.config
+    runs = [job for job in section.jobs.values() if isinstance(job, Run)]
+    if config.template:
+        first, more = config.template[0], len(config.template) - 1
+        texts = f'"{first}"' + f", averaged with {more} more" * bool(more)
+        without = dict.fromkeys(row_label(run.method) for run in runs if not run.template)
+        yield f"Template: {texts}" + f"; not read by {', '.join(without)}" * bool(without) + "."
+    if (order := runs[0].partition.class_order) is not None:
+        yield f"Class order: seed {order}." if isinstance(order, int) else "Class order: as given."
+    if initial := runs[0].partition.initial_classes:
+        yield f"The first task has {initial} classes."
 
 
 def _changed_settings(section: Section) -> Iterator[str]:

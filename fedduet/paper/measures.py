@@ -11,7 +11,7 @@ import numpy as np
 from fedduet.data import store
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import Accuracy, likeness, recall, similarities
-from fedduet.federation.record import ARRAYS, FORMAT, Record
+from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
 from fedduet.job import Job
 
 
@@ -32,14 +32,21 @@ class Stored:
     def array(self, name: str) -> np.ndarray:
         return FORMAT.read_arrays(self.path.with_name(ARRAYS), name)[name]
 
+    @property
+    def imported(self) -> bool:
+        return self.path.with_name(IMPORTED).exists()
+
     def retrieval(self, name: str, at: Any) -> np.ndarray:
-        """`at` is a task's number, `round/N`, or None for the last task."""
-        task = len(self.accuracy.steps) - 1 if at is None else at
-        return self.array(f"{at}/{name}" if isinstance(at, str) else f"task/{task}/{name}")
+        return self.array(self._moment(at) + name)
 
     def similarities(self, at: Any) -> tuple[float, float]:
-        names = ("image_to_text", "image_sum", "text_sum", "matched_sum")
-        return similarities({name: self.retrieval(name, at) for name in names})
+        arrays = FORMAT.read_arrays(self.path.with_name(ARRAYS), prefix=self._moment(at))
+        return similarities({name.rpartition("/")[2]: own for name, own in arrays.items()})
+
+    def _moment(self, at: Any) -> str:
+        """`at` is a task's number, `round/N`, or None for the last task."""
+        task = len(self.accuracy.steps) - 1 if at is None else at
+        return f"{at}/" if isinstance(at, str) else f"task/{task}/"
 
     def attack(self, at: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         """The picture of an (attack, step), and the images behind its summary."""

@@ -1,9 +1,10 @@
-# A first real table on one GPU: the paper's backbone on a slice of CIFAR-100.
+# A first real table on one GPU: the paper's backbone on a random sample of CIFAR-100.
 datasets: [cifar100]
 tasks: [5]
 seeds: [42]
 train_per_class: 40
 test_per_class: 20
+sample: random
 rounds: 6
 optimisers: original
 settings:

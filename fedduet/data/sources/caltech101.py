@@ -8,8 +8,9 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from fedduet.data.source import PHOTO_SIDE, Contents, Size, Source, by_folder, official
 from fedduet.data.tars import members
@@ -19,6 +20,7 @@ SOURCE = Source(
     label="Caltech101",
     size=Size(101, 3030, 5647, download_mb=137),
     side=PHOTO_SIDE,
+    unpacked={"caltech-101.zip": ("101_ObjectCategories/Faces",)},
     archives=official(
         "https://data.caltech.edu/records/mzrjq-6wc02/files/",
         {
@@ -32,11 +34,12 @@ TOP, TRAINING = "101_ObjectCategories", 30
 
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
-    with (
-        zipfile.ZipFile(path) as outer,
-        outer.open(f"caltech-101/{TOP}.tar.gz") as inner,
-        members(inner) as files,
-    ):
+    with ExitStack() as stack:
+        inner: Path | IO[bytes] = path
+        if not path.is_dir():
+            outer = stack.enter_context(zipfile.ZipFile(path))
+            inner = stack.enter_context(outer.open(f"caltech-101/{TOP}.tar.gz"))
+        files = stack.enter_context(members(inner))
         folders = defaultdict(list)
         for name in sorted(files):
             found = re.fullmatch(rf"{TOP}/(([^/]+)/image_\d+\.jpg)", name)

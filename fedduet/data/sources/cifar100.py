@@ -1,16 +1,19 @@
 """CIFAR-100 (Krizhevsky, "Learning Multiple Layers of Features from Tiny Images", 2009)."""
 
+import io
 import pickle
-import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from fedduet.data.jobs import Archive
 from fedduet.data.source import Contents, Entry, Size, Source, png
-from fedduet.data.tars import refuse_escapes
+from fedduet.data.tars import members
 
 # fmt: off
 CLASS_ORDER = (
@@ -36,6 +39,8 @@ SOURCE = Source(
         ),
     ),
     class_order=CLASS_ORDER,
+    unpacked={"cifar-100-python.tar.gz": ("cifar-100-python/meta", "*/train/aquarium_fish/*.png")},
+    content="4981f88c18ba5b1826590408b0b96d83d9e4b216d2a6894a87aaf6cdea42e45e",
 )
 
 
@@ -57,18 +62,35 @@ class _ArraysOnly(pickle.Unpickler):
 
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
-    with tarfile.open(path) as archive:
-        refuse_escapes(archive)
-        meta, train, test = (_load(archive, part) for part in ("meta", "train", "test"))
+    """The archive, the folder that it unpacks to, or train/CLASS/*.png and test/CLASS/*.png."""
+    if (path / "train").is_dir():
+        yield _class_folders(path)
+        return
+    with members(path) as files:
+        parts = ("meta", "train", "test")
+        meta, train, test = (_load(files[f"cifar-100-python/{part}"]()) for part in parts)
     classes = [name.replace("_", " ") for name in meta["fine_label_names"]]
     yield Contents(classes, _entries(train), _entries(test))
 
 
-def _load(archive: tarfile.TarFile, part: str) -> dict[str, Any]:
-    file = archive.extractfile(f"cifar-100-python/{part}")
-    if file is None:
-        raise ValueError(f"its member {part} is not a file")
-    return _ArraysOnly(file, encoding="latin1").load()
+def _class_folders(top: Path) -> Contents:
+    """The official labels follow the sorted class names."""
+    names = sorted(own.name for own in (top / "train").glob("[!.]*") if own.is_dir())
+
+    def load(path: Path) -> bytes:
+        with Image.open(path) as image:
+            return png(np.asarray(image.convert("RGB")))
+
+    def entries(split: str) -> Iterator[Entry]:
+        for label, name in enumerate(names):
+            for path in (top / split / name).glob("[!.]*.png"):
+                yield Entry(path.name, label, partial(load, path))
+
+    return Contents([name.replace("_", " ") for name in names], entries("train"), entries("test"))
+
+
+def _load(content: bytes) -> dict[str, Any]:
+    return _ArraysOnly(io.BytesIO(content), encoding="latin1").load()
 
 
 def _entries(split: dict[str, Any]) -> Iterator[Entry]:

@@ -4,14 +4,12 @@ cleaned lists. Each domain is a task.
 Labels are the lists', which do not follow the sorted names. A class may be absent from a domain.
 """
 
-import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 from fedduet.data.source import PHOTO_SIDE, Contents, Entry, Size, Source, official
-from fedduet.data.tars import lines
+from fedduet.data.tars import lines, members
 
 DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 
@@ -70,6 +68,7 @@ SOURCE = Source(
     stream="domain",
     parts={domain: domain.capitalize() for domain in DOMAINS},
     side=PHOTO_SIDE,
+    unpacked={f"{domain}.zip": (f"{domain}/The_Eiffel_Tower",) for domain in DOMAINS},
 )
 
 
@@ -82,10 +81,10 @@ def read(*paths: Path) -> Iterator[Contents]:
     train, test = listed(paths[1::3]), listed(paths[2::3])
     folders = {label: name.split("/")[1] for _, name, label in train + test}
     with ExitStack() as stack:
-        zips = [stack.enter_context(zipfile.ZipFile(path)) for path in paths[::3]]
+        zips = [stack.enter_context(members(path)) for path in paths[::3]]
 
         def entries(split: list[tuple[int, str, int]]) -> Iterator[Entry]:
-            return (Entry(name, n, partial(zips[part].read, name), part) for part, name, n in split)
+            return (Entry(name, n, zips[part][name], part) for part, name, n in split)
 
         names = [folders[label].replace("_", " ") for label in range(len(folders))]
         yield Contents(names, entries(train), entries(test))

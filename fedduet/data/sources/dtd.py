@@ -14,6 +14,7 @@ SOURCE = Source(
     label="DTD",
     size=Size(47, 3760, 1880, download_mb=625),
     side=PHOTO_SIDE,
+    unpacked={"dtd-r1.0.1.tar.gz": ("dtd/labels/train1.txt",)},
     archives=official(
         "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/",
         {

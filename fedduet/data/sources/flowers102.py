@@ -13,6 +13,7 @@ SOURCE = Source(
     label="Flowers102",
     size=Size(102, 2040, 6149, download_mb=345),
     side=PHOTO_SIDE,
+    unpacked={"102flowers.tgz": ("jpg/image_0????.jpg",)},
     archives=official(
         "https://www.robots.ox.ac.uk/~vgg/data/flowers/102/",
         {

@@ -13,6 +13,7 @@ SOURCE = Source(
     label="Food101",
     size=Size(101, 75_750, 25_250, download_mb=4996),
     side=PHOTO_SIDE,
+    unpacked={"food-101.tar.gz": ("food-101/meta/train.txt",)},
     archives=official(
         "https://data.vision.ee.ethz.ch/cvl/",
         {

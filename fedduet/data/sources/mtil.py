@@ -22,6 +22,7 @@ SOURCE = Source(
     stream="task",
     parts={name: module.SOURCE.label for name, module in MEMBERS.items()},
     side=PHOTO_SIDE,
+    unpacked={name: own for m in MEMBERS.values() for name, own in m.SOURCE.unpacked.items()},
 )
 
 

@@ -14,6 +14,10 @@ SOURCE = Source(
     label="Oxford Pets",
     size=Size(37, 3680, 3669, download_mb=811),
     side=PHOTO_SIDE,
+    unpacked={
+        "images.tar.gz": ("images/Abyssinian_*.jpg",),
+        "annotations.tar.gz": ("annotations/trimaps",),
+    },
     archives=official(
         "https://thor.robots.ox.ac.uk/~vgg/data/pets/",
         {

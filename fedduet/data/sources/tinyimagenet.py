@@ -4,14 +4,13 @@ The official test images have no labels, so `val` is the test set. A class's lab
 wnids.txt, which is not sorted, and its name is its first synonym in words.txt.
 """
 
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from fedduet.data.jobs import Archive
 from fedduet.data.source import Contents, Entry, Size, Source
+from fedduet.data.tars import members
 
 # fmt: off
 CLASS_ORDER = (
@@ -42,6 +41,8 @@ SOURCE = Source(
         ),
     ),
     class_order=CLASS_ORDER,
+    unpacked={"tiny-imagenet-200.zip": ("tiny-imagenet-200/wnids.txt",)},
+    content="92d49f81c39a6ccc445deecc4d40f49c77ad7e7466eec407644d80449f0342c3",
 )
 
 TOP = "tiny-imagenet-200/"
@@ -49,21 +50,21 @@ TOP = "tiny-imagenet-200/"
 
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
-    with zipfile.ZipFile(path) as archive:
+    with members(path) as files:
 
         def table(name: str) -> list[list[str]]:
-            lines = archive.read(TOP + name).decode("utf-8-sig").splitlines()
+            lines = files[TOP + name]().decode("utf-8-sig").splitlines()
             return [line.strip().split("\t") for line in lines if line.strip()]
 
         labels = {row[0]: label for label, row in enumerate(table("wnids.txt"))}
         words = {row[0]: row[1].split(",")[0] for row in table("words.txt")}
 
         def entry(member: str, wnid: str) -> Entry:
-            return Entry(member.rpartition("/")[2], labels[wnid], partial(archive.read, member))
+            return Entry(member.rpartition("/")[2], labels[wnid], files[member])
 
         train = [
             entry(member, member.split("/")[2])
-            for member in archive.namelist()
+            for member in files
             if member.startswith(TOP + "train/") and member.endswith(".JPEG") and "/." not in member
         ]
         test = [

@@ -11,5 +11,7 @@ from fedduet.methods.fedduet.settings import RELEASED, Settings
 
 __all__ = ["ABOUT", "METHOD", "Settings"]
 
-ABOUT = About("Fed-Duet", personal=True, inspected=True, variants={"released": RELEASED})
+ABOUT = About(
+    "Fed-Duet", personal=True, inspected=True, variants={"released": RELEASED}, template=False
+)
 METHOD = FedDuet

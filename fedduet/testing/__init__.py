@@ -1,0 +1,1 @@
+"""Small inputs and checks that ship with the package."""

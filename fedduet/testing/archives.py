@@ -1,0 +1,139 @@
+"""Small synthetic stand-ins for every dataset, in the official layouts."""
+
+import io
+import pickle
+import tarfile
+import zipfile
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedduet.data.sources.domainnet import DOMAINS
+from fedduet.seeds import derive
+
+FOLDERS = ("cello", "cell_phone", "The_Eiffel_Tower", "t-shirt")
+"""DomainNet's stand-in classes in label order, which is not their sorted order."""
+
+
+def cifar100(folder: Path, train: int = 3, test: int = 2, meta: Any = None) -> Path:
+    """Red is the label, green the image's number. File names run against the stored order."""
+
+    def split(count: int) -> dict[str, Any]:
+        labels, numbers = np.tile(np.arange(100), count), np.repeat(np.arange(count)[::-1], 100)
+        planes = np.stack([labels, numbers, 0 * labels], axis=1).repeat(1024, axis=1)
+        names = [f"c{label}_{n:03}.png" for label, n in zip(labels, numbers, strict=True)]
+        return {"data": planes.astype(np.uint8), "fine_labels": labels.tolist(), "filenames": names}
+
+    meta = meta or {"fine_label_names": [f"thing_{i}" for i in range(100)]}
+    parts = {"meta": meta, "train": split(train), "test": split(test)}
+    files = {f"cifar-100-python/{name}": pickle.dumps(own, 2) for name, own in parts.items()}
+    return _tar(folder / "cifar-100-python.tar.gz", files)
+
+
+def tiny_imagenet(folder: Path) -> Path:
+    """Images are greyscale, at the level of their label. wnids.txt is not sorted."""
+    wnids = [f"n{999 - label}" for label in range(200)]
+    with zipfile.ZipFile(path := folder / "tiny-imagenet-200.zip", "w") as archive:
+
+        def add(name: str, content: str | bytes) -> None:
+            archive.writestr(f"tiny-imagenet-200/{name}", content)
+
+        add("wnids.txt", "\n".join(wnids))
+        add("words.txt", "".join(f"{w}\tfirst {w}, second\n" for w in sorted([*wnids, "n1"])))
+        add("val/val_annotations.txt", "".join(f"v{w}.JPEG\t{w}\t0\t0\t9\t9\n" for w in wnids))
+        for label, wnid in enumerate(wnids):
+            Image.new("L", (64, 64), label).save(image := io.BytesIO(), "JPEG", quality=100)
+            add(f"train/{wnid}/images/{wnid}_0.JPEG", image.getvalue())
+            add(f"train/{wnid}/{wnid}_boxes.txt", "")
+            add(f"val/images/v{wnid}.JPEG", image.getvalue())
+    return path
+
+
+def domainnet(folder: Path, count: int = 2, size: tuple[int, int] = (12, 9)) -> Path:
+    """Red is 50 times the label, green 40 times the domain's number."""
+    for part, domain in enumerate(DOMAINS):
+        kind = "png" if domain == "quickdraw" else "jpg"
+        lists: dict[str, list[str]] = {"train": [], "test": []}
+        with zipfile.ZipFile(folder / f"{domain}.zip", "w") as archive:
+            archive.writestr(f"{domain}/cello/in_no_list.jpg", "not an image")
+            for (label, name), split, i in product(enumerate(FOLDERS), lists, range(count)):
+                if (domain, split, name) != ("painting", "train", "t-shirt"):
+                    image = io.BytesIO()
+                    Image.new("RGB", size, (50 * label, 40 * part, 0)).save(image, "PNG")
+                    member = f"{domain}/{name}/{split}_{i}.{kind}"
+                    archive.writestr(member, image.getvalue())
+                    lists[split].append(f"{member} {label}\n")
+        for split, lines in lists.items():
+            (folder / f"{domain}_{split}.txt").write_text("".join(lines))
+    return folder
+
+
+def fine_grained(folder: Path) -> Path:
+    """Flowers102, Oxford Pets, Food101, Caltech101 and DTD, each with two classes of noise."""
+    from scipy.io import savemat  # slow to import
+
+    flowers = {f"jpg/image_{n:05}.jpg": noise(n, size=(230, 260)) for n in range(1, 7)}
+    _tar(folder / "102flowers.tgz", flowers)
+    savemat(folder / "imagelabels.mat", {"labels": [[1, 2] * 3]})
+    savemat(folder / "setid.mat", {"trnid": [[1, 2]], "valid": [[3, 4]], "tstid": [[5, 6]]})
+
+    breeds, splits = ("Abyssinian", "great_dane"), ("trainval", "test")
+    pets = {f"images/{breed}_{n}.jpg": noise(breed, n) for breed in breeds for n in (0, 1)}
+    _tar(folder / "images.tar.gz", pets)
+    lists = {
+        f"annotations/{split}.txt": "".join(f"{b}_{n} {i} 1 1\n" for i, b in enumerate(breeds, 1))
+        for n, split in enumerate(splits)
+    }
+    _tar(folder / "annotations.tar.gz", lists | {"annotations/trimaps/none.png": ""})
+
+    def listed(images: str, lists: str, splits: tuple[str, ...], suffix: str) -> dict[str, Any]:
+        names = {split: [f"{c}/{split}" for c in ("b_b", "a")] for split in splits}
+        files: dict[str, Any] = {
+            f"{images}/{name}.jpg": noise(images, name) for own in names.values() for name in own
+        }
+        texts = {s: "".join(f"{name}{suffix}\n" for name in own) for s, own in names.items()}
+        return files | {f"{lists}/{split}.txt": text for split, text in texts.items()}
+
+    food = listed("food-101/images", "food-101/meta", ("train", "test"), "")
+    _tar(folder / "food-101.tar.gz", food)
+    textures = listed("dtd/images", "dtd/labels", ("train1", "val1", "test1"), ".jpg")
+    _tar(folder / "dtd-r1.0.1.tar.gz", textures)
+
+    kinds = product(("BACKGROUND_Google", "Faces", "stop_sign"), range(32))
+    objects = {f"101_ObjectCategories/{c}/image_{n:04}.jpg": noise(c, n) for c, n in kinds}
+    inner = _tar(folder / "101_ObjectCategories.tar.gz", objects)
+    with zipfile.ZipFile(folder / "caltech-101.zip", "w") as archive:
+        archive.write(inner, f"caltech-101/{inner.name}")
+    inner.unlink()
+    return folder
+
+
+def own_data(folder: Path) -> Path:
+    """`classes/`, a folder for each of six classes, and `domains.csv`, which adds two domains."""
+    rows = ["path,label,domain,client"]
+    for name, n in product(("bus", "cat", "dog", "oak tree", "rose", "sea"), range(10)):
+        (path := folder / "classes" / name / f"{n}.png").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(noise(name, n))
+        rows.append(f"classes/{name}/{n}.png,{name},{'day' if n < 5 else 'night'},site {n % 2}")
+    (folder / "domains.csv").write_text("\n".join(rows) + "\n")
+    return folder
+
+
+def noise(*purpose: int | str, size: tuple[int, int] = (20, 24)) -> bytes:
+    pixels = derive(*purpose).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    Image.fromarray(pixels).resize(size).save(image := io.BytesIO(), "PNG")
+    return image.getvalue()
+
+
+def _tar(path: Path, files: Mapping[str, str | bytes]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz") as archive:
+        for name, content in files.items():
+            data = content.encode() if isinstance(content, str) else content
+            (member := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return path
