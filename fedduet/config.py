@@ -145,6 +145,10 @@ class Config(OwnMethods):
     """The number of clients."""
     rounds: Few = 10
     """Rounds per task."""
+    stop_after_task: Few | None = None
+    """End each run after this task, from 1. It is then a result of its own."""
+    stop_after_round: Few | None = None
+    """End it after this round of that task, or of the first."""
     participation: float = Field(1, gt=0, le=1)
     """The share of the clients that takes part in a round."""
     random_crop: bool = False

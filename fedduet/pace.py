@@ -38,6 +38,7 @@ class Pace(NamedTuple):
         (train, test), (trained, tested) = workload.images(run.data), workload.workload(run)
         about = declaration(run.method).about
         tasks, clients = run.partition.tasks, run.partition.clients
+        train, test, tasks = train * run.steps / tasks, test * run.steps / tasks, run.steps
         rounds = run.settings.get("rounds", 1) * run.settings.get("participation", 1)
         predictors: float = tasks * (clients if about.personal else 1)
         if source_of(run.data).stream == "task":

@@ -163,6 +163,7 @@ class Plan:
         swept: Mapping[str, Any] | None = None,
         clients: int | None = None,
         pruned: bool = False,
+        first_task_only: bool = False,
     ) -> Run:
         config, data, origin = self.config, self.data(dataset), self.source(dataset)
         weights = Pruned(whole=self._weights) if pruned else self._weights
@@ -176,7 +177,11 @@ class Plan:
         if origin.parts and tasks > len(origin.parts):
             raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
         apart = [*row.split(":")[1:], *(f"{name}={value}" for name, value in (swept or {}).items())]
-        apart += ["pruned"] * pruned + [f"clients={clients}"] * bool(clients)
+        apart += (
+            ["pruned"] * pruned
+            + ["first task"] * first_task_only
+            + [f"clients={clients}"] * bool(clients)
+        )
         clients = self.sites(dataset) if partition == SITES else clients or config.clients
         if not clients:
             raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
@@ -199,12 +204,26 @@ class Plan:
             evaluation=config.evaluation,
             template=tuple(config.template or ()) if about.template else (),
             files={name: self._declared_file(method, name) for name in about.files},
+            **self._stop(settings, tasks, first_task_only),
             as_before=settings.as_before(),
             row=";".join(apart),
             **precision,
         )
         self._remember(run := as_stored(run, self.results))
         return run
+
+    def _stop(self, settings: MethodSettings, tasks: int, first_task_only: bool) -> dict[str, Any]:
+        """A stop at the run's own end is none."""
+        task, round_ = self.config.stop_after_task, self.config.stop_after_round
+        task = task or (1 if round_ else tasks)
+        if task > (most := 1 if first_task_only else tasks):
+            task, round_ = most, None
+        if round_ and round_ >= dict(settings).get("rounds", 0):
+            round_ = None
+        return {
+            "stop_after_task": task if round_ or task < tasks else None,
+            "stop_after_round": round_,
+        }
 
     def _declared_file(self, method: str, name: str) -> str:
         module = locate(f"{METHODS}.{method}")

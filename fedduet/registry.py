@@ -41,4 +41,5 @@ def declaration(method: str) -> Declaration:
 def row_label(row: str) -> str:
     """The name of METHOD or METHOD:VARIANT in tables."""
     method, _, variant = row.partition(":")
-    return declaration(method).about.label + (f" ({variant})" if variant else "")
+    about = declaration(method).about
+    return about.label + (f" ({about.variant_labels.get(variant, variant)})" if variant else "")

@@ -157,7 +157,7 @@ def _without_text(node: ast.AST) -> ast.AST:
 
     def bare(call: ast.Call) -> ast.Call:
         worded = call.args and _is_text(call.args[0])
-        keywords = [k for k in call.keywords if not (k.arg == "label" and _is_text(k.value))]
+        keywords = [k for k in call.keywords if k.arg not in ("label", "variant_labels")]
         return ast.Call(call.func, call.args[1:] if worded else call.args, keywords)
 
     if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):

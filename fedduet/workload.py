@@ -44,8 +44,14 @@ def workload(run: Run) -> Workload:
     (train, test), settings = images(run.data), run.settings
     uses = math.prod(settings.get(name, 1) for name in ("rounds", "epochs", "participation"))
     each = run.evaluation == "full" and declaration(run.method).about.personal
-    scorings = (run.partition.tasks + 1) / 2 * (run.partition.clients if each else 1)
-    return Workload(train * uses * ("rounds" in settings), test * scorings)
+    learned = (
+        run.steps
+        - 1
+        + (run.stop_after_round or settings.get("rounds", 1)) / settings.get("rounds", 1)
+    )
+    tasks, clients = run.partition.tasks, run.partition.clients if each else 1
+    scorings = run.steps * (run.steps + 1) / 2 / tasks * clients
+    return Workload(train * uses * ("rounds" in settings) * learned / tasks, test * scorings)
 
 
 def task_classes(run: Run) -> float:

@@ -28,7 +28,7 @@ def test_the_papers_table_1_is_planned_without_torch_or_a_device(tmp_path):
     assert "Runs: 540 to do, of 540" in output
     assert "CIFAR-100 169 MB" in output
     assert "ViT-B-16-quickgelu:openai 600 MB" in output
-    assert "features 2.4 GB" in output  # 170,000 images, once for all methods
+    assert "features 4.5 GB" in output  # 170,000 images, once for all methods
 
 
 def test_what_is_there_already_is_not_counted(tmp_path):

@@ -53,9 +53,12 @@ def reasons(config, results):
 
 @pytest.mark.parametrize("preset", ["demo", "paper"])
 def test_runs_have_the_keys_of_the_first_release(preset, tmp_path):
+    """Apart from those whose methods have been corrected, or whose demo settings have changed."""
     plan, dataset = Plan({"preset": preset}, tmp_path), {"demo": "digits", "paper": "cifar100"}
+    changed = {"fed_cprompt", "fedduet:released"}
+    changed |= {"fedprox", "fedclip", "fedweit"} if preset == "demo" else set()
     now = {row: plan.run(row, dataset[preset], "iid", 5, 42).key for row in FIRST[preset]}
-    assert {row for row in now if now[row] != FIRST[preset][row]} == set()
+    assert {row for row in now if now[row] != FIRST[preset][row]} == changed
 
 
 @pytest.mark.parametrize("case", ["always", "promptfl"])
@@ -66,7 +69,8 @@ def test_runs_under_a_key_that_is_no_longer_given_are_still_found(case, tmp_path
             case,
             {"own_methods": str(Path(__file__).parent / "samples/v1/promptfl.py")},
         )
-    assert (run := run_of(config, tmp_path, method)).key != FIRST[case]
+    run = run_of(config, tmp_path, method)
+    assert run.key != FIRST[case]
     (folder := run.output(tmp_path).parent.with_name(FIRST[case])).mkdir(parents=True)
     (folder / "record.json").touch()
     assert run_of(config, tmp_path, method).key == FIRST[case]

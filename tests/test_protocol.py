@@ -121,3 +121,30 @@ def test_a_random_sample_is_spread_and_grows_with_its_cap(tmp_path):
     assert (few := kept(10)) < kept(20)
     assert np.mean([int(name[-7:-4]) for name in few]) == pytest.approx(49.5, abs=3)
     assert Plan({"preset": "quick"}, tmp_path).data("cifar100").sample == "random"
+
+
+@pytest.mark.parametrize("method", ["fedduet", "fedduet:released", "powder", "fed_ridge"])
+def test_a_run_that_stops_early_is_the_start_of_the_whole_one(method, tmp_path, tiny_folder):
+    config = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 1, "test_per_class": 1}
+
+    def run(**stop):
+        return api.train(method, tasks=2, config=config | {"clients": 2} | stop, results=tmp_path)
+
+    def rounds(result):
+        return [entry for entry in result.record.exchanges if entry["exchange"] == "round"]
+
+    whole, task, round_ = run(), run(stop_after_task=1), run(stop_after_round=1)
+    assert task.path != whole.path == run(stop_after_task=2, stop_after_round=2).path
+    assert task.steps == whole.steps[:1]
+    assert rounds(task) == [entry for entry in rounds(whole) if entry["task"] == 0]
+    assert rounds(round_) == rounds(whole)[:1]
+
+
+def test_tables_19_and_20_train_the_first_task_alone_and_stay_comparable(tmp_path):
+    plan = Plan({"preset": "paper", "stop_after_round": 1}, tmp_path)
+    short, cut = (Order(plan, name).sections[0] for name in ("table19", "table1"))
+    assert (comparable(short), comparable(cut)) == (True, False)
+    assert {slot.labels["step"] for slot in short.parts[0][1]} == {"1"}
+    plan = Plan({"preset": "paper"}, tmp_path)
+    assert {run.steps for run in Order(plan, "table20").jobs.values()} == {1}
+    assert list(Order(plan, "table19").jobs) == list(Order(plan, "table20").jobs)

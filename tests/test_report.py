@@ -3,17 +3,19 @@
 import csv
 import re
 import subprocess
+from unittest.mock import patch
 
 import pytest
 
 from fedduet.errors import UserError
-from fedduet.paper import report
+from fedduet.paper import comparison, report
 from fedduet.paper.claims import CLAIMS
 from fedduet.paper.comparison import Filled
 from fedduet.paper.figures.render import draw
 from fedduet.paper.figures.style import LOOKS
 from fedduet.paper.measures import Results
 from fedduet.paper.order import Order
+from fedduet.paper.printed import printed
 from fedduet.paper.verdicts import Check, overall
 from fedduet.plan import Plan
 from tests.fakes import finish
@@ -25,9 +27,8 @@ def verdict(folder, words, score, only=lambda job: True, **config):
     (claim,) = (claim for claim in CLAIMS if words in claim.text)
     order = Order(Plan(SMALL | config, folder), claim.target)
     finish(order, lambda run: [score(run) + 5 * run.partition.seed] * 2, only)
-    return overall(
-        list(claim.checks(Filled(order.sections[0], Results(folder, partial=True)).cells))
-    )
+    with patch.object(comparison, "CLAIMS", [claim]):
+        return comparison.findings([Filled(order.sections[0], Results(folder, True))])[0].verdict
 
 
 @pytest.mark.parametrize(
@@ -190,3 +191,35 @@ def test_missing_runs_are_marked_part_way_and_are_an_error_otherwise(tmp_path):
     with pytest.raises(UserError, match="is missing"):
         order.publish()
     assert not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize(("lead", "sign"), [(9, "positive"), (-9, "negative"), (0, "zero")])
+def test_one_seed_gives_only_a_sign(tmp_path, lead, sign):
+    def score(run):
+        return 60 + lead * (run.method == "fedduet")
+
+    assert verdict(tmp_path, "column of Table 1", score, seeds=[0]) == f"one seed, {sign}"
+
+
+@pytest.mark.parametrize("methods", [None, ["fedduet:released", "fedclip"]])
+def test_each_reading_of_fedduet_gets_its_own_verdict(tmp_path, monkeypatch, methods):
+    claims = [own for own in CLAIMS if own.target in ("table2", "table15")]
+    monkeypatch.setattr(comparison, "CLAIMS", claims)
+
+    def score(run):
+        released, gate = run.settings.get("as_released"), run.settings.get("dispatch") == "gate"
+        return [60 + (5 if released else -5) * gate] * run.partition.tasks
+
+    plan = Plan(SMALL | {"methods": methods}, tmp_path)
+    orders = [finish(Order(plan, claim.target), score) for claim in claims]
+    sections = [Filled(order.sections[0], Results(tmp_path)) for order in orders]
+    found = [(own.reading, own.verdict) for own in comparison.findings(sections)]
+    assert [reading for reading, _ in found] == ["fedduet", "fedduet:released"] * 2
+    expected = ["not run", "holds"] * 2 if methods else ["fails", "holds", "fails", "not run"]
+    assert [verdict for _, verdict in found] == expected
+    if methods:
+        (section,) = Order(
+            Plan({"preset": "paper", "methods": methods}, tmp_path), "table15"
+        ).sections
+        assert all(printed(slot.printed_as) for slot in section.parts[0][1])
+        assert section.parts[0][1][0].key.variant == "released;selection=random"

@@ -49,7 +49,7 @@ def test_the_best_method_is_bold_even_if_it_is_not_fedduet(ordered, tmp_path):
 def test_ties_are_all_bold_and_variants_have_their_own_rows(ordered, tmp_path):
     tex = written(ordered(**SMALL, methods=["fedclip", "fedduet", "fedduet:released"]), tmp_path)
     assert tex.count(r"\textbf{73.50}") == 2
-    assert "Fed-Duet (released) &" in tex
+    assert "Fed-Duet (released code) &" in tex
     lines = (tmp_path / "table1.csv").read_text().splitlines()
     assert lines[0] == "table,dataset,partition,tasks,method,variant,metric,value,std"
     assert lines[-1] == "1,cifar100,iid,2,fedduet,released,last_acc,67,2"

@@ -25,6 +25,8 @@ class Attached:
     """Tokens [B, n, W] that join the image sequence at a block's input, and stay."""
     prefixes: Mapping[int, Prefix] = field(default_factory=dict)
     """Extra keys and values [B, n, W] for one image block's attention, already projected."""
+    all_tokens: bool = False
+    """`beside` reads other tokens than the readout, so the last block computes them too."""
 
 
 NOTHING = Attached()
@@ -72,11 +74,11 @@ def run_blocks(
         if i in attached.tokens:
             # Attention ignores order, so appending equals prepending and leaves the class token.
             x = torch.cat([x, attached.tokens[i].to(x.dtype)], dim=1)
-        last = i == len(blocks) - 1
+        last = i == len(blocks) - 1 and not attached.all_tokens
         h, x = step(blocks[i], x, attached.prefixes.get(i), ends, last)
         if attached.beside:
             x = x + attached.beside(i, h, (h if last else _readout(h, ends))[:, 0])
-    return x[:, 0]
+    return (_readout(x, ends) if attached.all_tokens else x)[:, 0]
 
 
 def _readout(x: Tensor, ends: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """The one open_clip model of a run. Sizes, activation and preprocessing are read from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -160,6 +161,15 @@ class Backbone:
         if isinstance(projection, nn.Linear):
             return projection(x)
         return x if projection is None else x @ projection
+
+    @contextmanager
+    def float32(self) -> Iterator[None]:
+        """For a loss that 16-bit rounding would drown."""
+        precision, self.precision = self.precision, torch.float32
+        try:
+            yield
+        finally:
+            self.precision = precision
 
     def _autocast(self) -> torch.autocast:
         if self.precision == torch.float32:

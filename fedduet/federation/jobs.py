@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from fedduet.backbone.jobs import Anchors, AnyWeights, Features, OnTowers
 from fedduet.data.jobs import Data, Partition
@@ -16,7 +16,7 @@ CHECKPOINT = "checkpoint.npz"
 class Run(OnTowers):
     builder = "fedduet.federation.train"
     unkeyed = OnTowers.unkeyed | {"as_before", "row", "known_as"}
-    added = frozenset({"template", "files"})
+    added = frozenset({"template", "files", "stop_after_task", "stop_after_round"})
 
     method: str
     settings: dict[str, Any]
@@ -32,6 +32,9 @@ class Run(OnTowers):
     """Texts with {} for the class name, in place of the method's own."""
     files: dict[str, str] = Field({})
     """The checksums of the data files that the method declares."""
+    stop_after_task: PositiveInt | None = None
+    stop_after_round: PositiveInt | None = None
+    """Of that task. Both count from 1. Up to there, the run is the same as the whole one."""
     as_before: tuple[str, ...] = ()
     """The settings that stay out of the key."""
     row: str = ""
@@ -42,6 +45,11 @@ class Run(OnTowers):
     @property
     def code(self) -> str:
         return self.known_as or super().code
+
+    @property
+    def steps(self) -> int:
+        """The tasks that it learns."""
+        return self.stop_after_task or self.partition.tasks
 
     def keyed(self) -> dict[str, Any]:
         settings = {name: v for name, v in self.settings.items() if name not in self.as_before}

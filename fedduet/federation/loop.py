@@ -65,8 +65,12 @@ class Federation:
         shards: Sequence[Examples],
         after_round: Callable[[int], None] | None = None,
         rounds_done: int = 0,
+        stop_after: int | None = None,
     ) -> None:
-        """Run one task, or the rest of it, and leave every client ready to predict."""
+        """Run one task, or the rest of it, and leave every client ready to predict.
+
+        With `stop_after`, the task closes after so many rounds, as if the others had no clients.
+        """
         method = self.method
         present = [client for client in self.order if len(shards[client])]
 
@@ -74,7 +78,7 @@ class Federation:
             self._exchange(exchange, task, -1, present, shards)
 
         training = Exchange("round", method.train, method.send, method.merge)
-        for round_ in range(rounds_done, method.rounds):
+        for round_ in range(rounds_done, min(stop_after or method.rounds, method.rounds)):
             self._exchange(training, task, round_, self._sample(present, task, round_), shards)
             if after_round:
                 after_round(round_)

@@ -33,6 +33,8 @@ class About:
     """Data files that it reads, relative to its own file. An edit to one repeats its runs."""
     template: bool = True
     """It reads the `template` key, through `Method.template`."""
+    variant_labels: Mapping[str, str] = field(default_factory=dict)
+    """How tables name a variant, if not by its name."""
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,10 @@ class Training:
         store = Store(job.data.output(results))
         features = partial(_features, job.features, results) if job.features else None
         anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
-        self.images, self.tasks = Images(store, backbone, features), stream_of(split, store)
+        self.images, self.tasks = (
+            Images(store, backbone, features),
+            stream_of(split, store)[: job.steps],
+        )
         self.owners = read_owners(split.output(results))
 
         module = importlib.import_module(f"fedduet.methods.{job.method}")
@@ -121,7 +124,8 @@ class Training:
             self._report(task, round_ + 1, f"round {round_ + 1} of {federation.method.rounds}")
 
         shards = federation.shards(task, self.images, self.owners)
-        federation.learn(task, shards, after_round, rounds_done)
+        stop = self.job.stop_after_round if task is self.tasks[-1] else None
+        federation.learn(task, shards, after_round, rounds_done, stop)
         self._spent("training")
         accuracy = evaluator.score(task, federation.predictor, final=task is self.tasks[-1])
         self._spent("evaluation")

@@ -20,7 +20,7 @@ LOSS_SCALE = 1024.0
 
 
 def fit(
-    parameters: Iterable[Tensor] | list[dict[str, Any]],
+    parameters: Iterable[Tensor] | list[dict[str, Any]] | torch.optim.Optimizer,
     losses: Callable[[Batch], Losses],
     shard: Examples,
     turn: Turn,
@@ -28,10 +28,12 @@ def fit(
     *,
     adjust: Callable[[Batch], None] | None = None,
     smallest_batch: int = 1,
+    rate: Callable[[int], float] | None = None,
 ) -> float:
     """Train with a fresh optimiser, and return the last epoch's mean loss.
 
-    `adjust` may change the gradients before each step. Each term's mean goes into `turn.notes`;
+    `adjust` may change the gradients before each step, and `rate` gives a step's factor on the
+    learning rate in place of the settings' schedule. Each term's mean goes into `turn.notes`;
     reading those is the only time that the host waits for the device.
     """
     optimiser = _optimiser(parameters, settings)
@@ -47,8 +49,9 @@ def fit(
         for batch in shard.batches(settings.batch_size, turn.rng):
             if len(batch) < smallest_batch:
                 continue
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate * schedule(step, steps, settings.warmup_steps)
+            factor = rate(step) if rate else schedule(step, steps, settings.warmup_steps)
+            for group, full in zip(groups, rates, strict=True):
+                group["lr"] = full * factor
             terms = losses(batch)
             scaler.scale(torch.stack(list(terms.values())).sum()).backward(inputs=trained)
             scaler.unscale_(optimiser)
@@ -94,6 +97,8 @@ def schedule(step: int, steps: int, warmup_steps: int | None) -> float:
 
 
 def _optimiser(parameters: Any, settings: TrainSettings) -> torch.optim.Optimizer:
+    if isinstance(parameters, torch.optim.Optimizer):
+        return parameters
     common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.optimiser == "sgd":
         sgd = torch.optim.SGD(parameters, momentum=settings.betas[0], fused=True, **common)

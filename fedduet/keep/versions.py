@@ -24,7 +24,7 @@ from fedduet.source_code import ROOT
 from fedduet.testing import archives
 
 PRESET = {
-    "backbone": "demo",
+    "backbone": "hf-hub:tiny",  # for planning; the runs make a tiny model in its place
     "datasets": ["./classes"],
     "archives": "archives",
     "verify": False,

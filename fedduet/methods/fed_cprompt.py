@@ -1,11 +1,12 @@
 """Fed-CPrompt (Bagwe et al., "Fed-CPrompt: Contrastive Prompt for Rehearsal-Free Federated
 Continual Learning", 2023): each task trains its own components of key and value prefixes in the
 first image blocks, under a loss that holds features near the global model's and away from the
-previous task's.
+previous task's. That loss lets the features move only slowly, so a linear head does most of the
+learning.
 
-Departures: CLIP's image tower and text classifier replace an ImageNet ViT and its linear head.
-The contrastive loss is the one in the authors' code, on features. All clients learn the same task
-at the same time.
+Departures: CLIP's image tower replaces an ImageNet ViT, and the head starts as CLIP's text
+classifier, not at random. The contrastive loss is the one in the authors' code, on features. All
+clients learn the same task at the same time.
 """
 
 import torch
@@ -17,7 +18,7 @@ from fedduet.backbone.blocks import Attached
 from fedduet.data.stream import Classes
 from fedduet.errors import UserError
 from fedduet.federation.examples import Batch, Examples
-from fedduet.federation.method import Method, Predictor, Setup, Turn
+from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
 from fedduet.federation.settings import About, TrainSettings
 from fedduet.federation.state import (
     Message,
@@ -66,7 +67,8 @@ def contrastive(
 
 
 class FedCPrompt(Method[Settings]):
-    """The server keeps task t's components as `t/…`."""
+    """The server keeps task t's components as `t/…`, and as `head` [classes, D] what the head
+    has learned on top of the unit text features."""
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -87,11 +89,12 @@ class FedCPrompt(Method[Settings]):
             sets.append(
                 new_components(len(self.blocks), count, tokens, self.backbone.image_width, sets)
             )
-        return {f"{t}/{part}": own[part] for t, own in enumerate(sets) for part in PARTS}
+        server = {f"{t}/{part}": own[part] for t, own in enumerate(sets) for part in PARTS}
+        return server | {"head": torch.zeros(len(self.setup.classes), self.backbone.embed_dim)}
 
     def send(self, server: State, turn: Turn) -> Message:
         opened = (f"{t}/{part}" for t in range(turn.task.index + 1) for part in PARTS)
-        return {name: server[name] for name in opened}
+        return {name: server[name] for name in (*opened, "head")}
 
     def sets(self, message: Message) -> list[State]:
         tasks = range(len(message) // len(PARTS))
@@ -106,37 +109,57 @@ class FedCPrompt(Method[Settings]):
         tokens = self.backbone.image_tokens(batch.pixels)
         return self.backbone.class_token(tokens, Attached(prefixes=prefixes))
 
+    def head(self, message: Message, classes: Classes) -> tuple[Tensor, Tensor]:
+        """The unit text features [K, D], and what has been learned on top of them."""
+        text = F.normalize(self.template(classes), dim=-1)
+        if "head" not in message:  # a model that the first release saved
+            return text, torch.zeros_like(text)
+        return text, message["head"][list(classes)].to(self.device)
+
+    def classify(self, z: Tensor, weights: Tensor) -> Prediction:
+        image = F.normalize(self.backbone.project(z), dim=-1)
+        return Prediction(self.backbone.scale * image @ weights.T, image, weights)
+
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         *frozen, current = self.sets(message)
-        downloaded, text = joined([*frozen, current]), self.template(turn.task.classes)
+        downloaded, (text, learned) = (
+            joined([*frozen, current]),
+            self.head(message, turn.task.classes),
+        )
         trained = {part: nn.Parameter(value.clone()) for part, value in current.items()}
-        previous = None
-        if frozen:
-            previous = shard.memo("previous", lambda batch: self.class_token(batch, joined(frozen)))
+        head = nn.Parameter(learned)
 
         def losses(batch: Batch) -> Losses:
             with torch.no_grad():
                 anchor = self.class_token(batch, downloaded)
             z = self.class_token(batch, joined([*frozen, trained]))
-            logits = self.backbone.logits(self.backbone.project(z), text)
             before = previous(batch) if previous else None
             return {
-                "cross_entropy": F.cross_entropy(logits, batch.labels),
+                "cross_entropy": F.cross_entropy(
+                    self.classify(z, text + head).logits, batch.labels
+                ),
                 "contrastive": contrastive(z, anchor, before, self.settings),
             }
 
-        fit(trained.values(), losses, shard, turn, self.settings)
-        upload = {part: keep(value) for part, value in trained.items()}
+        # The pull multiplies z − anchor by 1000, and in 16 bits that difference is all rounding.
+        with self.backbone.float32():
+            previous = None
+            if frozen:
+                previous = shard.memo("previous", lambda b: self.class_token(b, joined(frozen)))
+            fit([*trained.values(), head], losses, shard, turn, self.settings)
+        upload = {part: keep(value) for part, value in trained.items()} | {"head": keep(head)}
         return {**under(str(turn.task.index), upload), "count": shard.count}
 
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:
-        server.update(average_uploads(replies, str(turn.task.index), by_count=True))
+        mean = average_uploads(replies, str(turn.task.index), by_count=True)
+        rows = mean.pop(f"{turn.task.index}/head")
+        server.update(
+            mean, head=server["head"].index_copy(0, torch.tensor(turn.task.classes), rows)
+        )
 
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
-        components, text = joined(self.sets(message)), self.template(classes)
-        return lambda batch: self.compare(
-            self.backbone.project(self.class_token(batch, components)), text
-        )
+        components, weights = joined(self.sets(message)), torch.add(*self.head(message, classes))
+        return lambda batch: self.classify(self.class_token(batch, components), weights)
 
 
 METHOD = FedCPrompt

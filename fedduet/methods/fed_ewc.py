@@ -20,7 +20,7 @@ from fedduet.federation.training import gradients
 from fedduet.methods import fedavg
 from fedduet.methods._losses import half_squared_distance
 
-ABOUT = About("Fed-EWC")
+ABOUT = About("Fed-EWC", variants=fedavg.VARIANTS)
 
 
 class Settings(fedavg.Settings):
@@ -49,7 +49,7 @@ class FedEWC(fedavg.FedAvg[Settings]):
         names, parameters = zip(*self.model.named_parameters(), strict=True)
         squares = [torch.zeros_like(parameter) for parameter in parameters]
         for batch in shard.batches(self.settings.batch_size, turn.rng):
-            logits = self.model(batch.pixels, self.names(turn.task.classes))
+            logits = self.model(batch.pixels, self.candidates(turn.task))
             loss = F.cross_entropy(logits, batch.labels)
             found = gradients(loss, parameters, self.backbone)
             for square, gradient in zip(squares, found, strict=True):

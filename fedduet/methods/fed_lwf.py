@@ -17,7 +17,7 @@ from fedduet.federation.training import Losses
 from fedduet.methods import fedavg
 from fedduet.methods._losses import distillation
 
-ABOUT = About("Fed-LwF")
+ABOUT = About("Fed-LwF", variants=fedavg.VARIANTS)
 
 
 class Settings(fedavg.Settings):
@@ -43,11 +43,11 @@ class FedLwF(fedavg.FedAvg[Settings]):
         weights = to_device(within("teacher", client), self.device)
         teacher = shard.memo(
             "teacher",
-            lambda batch: functional_call(self.model, weights, (batch.pixels, self.names(earlier))),
+            lambda batch: functional_call(self.model, weights, (batch.pixels, earlier)),
         )
 
         def distil(batch: Batch, image: Tensor) -> Losses:
-            student = self.backbone.logits(image, self.template(earlier, fedavg.WORDS))
+            student = self.model.classify(image, earlier).logits
             loss = distillation(student, teacher(batch), self.settings.temperature)
             return {"distillation": self.settings.strength * loss}
 

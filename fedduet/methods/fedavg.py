@@ -2,21 +2,24 @@
 Data", AISTATS 2017) on all of CLIP: clients tune both towers, and the server averages by count.
 
 Departures: AdamW with warm-up, cosine decay and clipping in place of SGD, and CLIP's text
-classifier in place of a linear head, both as in the Fed-Duet authors' code.
+classifier in place of a linear head, both as in the Fed-Duet authors' code. The `linear` variant
+has the head.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import cache, partial
+from typing import Annotated, Literal, TypeVar
 
+import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from fedduet.backbone.clip import Backbone, Names
-from fedduet.data.stream import Classes
+from fedduet.backbone.clip import Backbone
+from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
-from fedduet.federation.method import Method, Predictor, Setup, Turn
-from fedduet.federation.settings import About, Optimiser, TrainSettings
+from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
+from fedduet.federation.settings import About, AsBefore, Optimiser, TrainSettings
 from fedduet.federation.state import (
     Message,
     Replies,
@@ -29,7 +32,8 @@ from fedduet.federation.state import (
 )
 from fedduet.federation.training import Losses, fit
 
-ABOUT = About("FedAvg")
+VARIANTS = {"linear": {"head": "linear"}}
+ABOUT = About("FedAvg", variants=VARIANTS)
 WORDS = "a bad photo of a"
 
 
@@ -38,6 +42,7 @@ class Settings(TrainSettings):
     weight_decay: NonNegativeFloat = 0.01
     warmup_steps: NonNegativeInt | None = 30
     clip_norm: PositiveFloat | None = 1
+    head: Annotated[Literal["text", "linear"], AsBefore("text")] = "text"
 
 
 S = TypeVar("S", bound=Settings)
@@ -46,32 +51,63 @@ Penalty = Callable[[Batch, Tensor], Losses]
 
 
 class Towers(nn.Module):
-    """The backbone itself, unfrozen: its parameters are θ."""
+    """The backbone itself, unfrozen: its parameters are θ. `texts` encodes the class names."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, texts: Callable[[Classes], Tensor]) -> None:
         super().__init__()
-        self.backbone, self.clip = backbone, backbone.model.requires_grad_(True)
+        self.backbone, self.texts = backbone, texts
+        self.clip = backbone.model.requires_grad_(True)
 
-    def forward(self, pixels: Tensor, names: Names) -> Tensor:
-        text = self.backbone.text(self.backbone.words(WORDS), names)
-        return self.backbone.logits(self.backbone.image(pixels), text)
+    def classify(self, image: Tensor, classes: Classes) -> Prediction:
+        text = self.texts(classes)
+        return Prediction(self.backbone.logits(image, text), image, text)
+
+    def forward(self, pixels: Tensor, classes: Classes) -> Tensor:
+        return self.classify(self.backbone.image(pixels), classes).logits
+
+
+class LinearHead(nn.Module):
+    """The unfrozen image tower under a linear layer. A class's row is zero until it arrives."""
+
+    def __init__(self, backbone: Backbone, classes: int) -> None:
+        super().__init__()
+        self.backbone, self.visual = backbone, backbone.model.visual.requires_grad_(True)
+        self.weight = nn.Parameter(torch.zeros(classes, backbone.embed_dim, device=backbone.device))
+        self.bias = nn.Parameter(torch.zeros(classes, device=backbone.device))
+        self._rows = cache(lambda own: torch.tensor(own, device=backbone.device))
+
+    def classify(self, image: Tensor, classes: Classes) -> Prediction:
+        weight, bias = self.weight[self._rows(classes)], self.bias[self._rows(classes)]
+        return Prediction(F.linear(image, weight, bias), image, weight)
+
+    def forward(self, pixels: Tensor, classes: Classes) -> Tensor:
+        return self.classify(self.backbone.image(pixels), classes).logits
 
 
 class FedAvg(Method[S]):
     def __init__(self, settings: S, setup: Setup) -> None:
         super().__init__(settings, setup)
-        self.model = Towers(self.backbone)
+        self.model: Towers | LinearHead
+        if settings.head == "linear":
+            self.model = LinearHead(self.backbone, len(setup.classes))
+        else:
+            self.model = Towers(self.backbone, partial(self.template, words=WORDS))
+
+    def candidates(self, task: Task) -> Classes:
+        """The classes in the cross-entropy, with the task's own first. A linear head grows."""
+        grows = self.settings.head == "linear" and task.stream == "class"
+        return task.classes + task.earlier if grows else task.classes
 
     def start(self) -> State:
         return under("model", snapshot(self.model))
 
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         restore(self.model, within("model", message))
-        penalty = self.penalty(client, message, shard, turn)
+        penalty, classes = self.penalty(client, message, shard, turn), self.candidates(turn.task)
 
         def losses(batch: Batch) -> Losses:
             image = self.backbone.image(batch.pixels)
-            logits = self.backbone.logits(image, self.template(turn.task.classes, WORDS))
+            logits = self.model.classify(image, classes).logits
             extra = penalty(batch, image) if penalty else {}
             return {"cross_entropy": F.cross_entropy(logits, batch.labels), **extra}
 
@@ -89,6 +125,8 @@ class FedAvg(Method[S]):
 
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
         restore(self.model, within("model", message))
+        if isinstance(self.model, LinearHead):
+            return lambda batch: self.model.classify(self.backbone.image(batch.pixels), classes)
         text = self.template(classes, WORDS)
         return lambda batch: self.compare(self.backbone.image(batch.pixels), text)
 

@@ -13,7 +13,7 @@ from fedduet.federation.state import Message, State, to_device, within
 from fedduet.methods import fedavg
 from fedduet.methods._losses import half_squared_distance
 
-ABOUT = About("FedProx")
+ABOUT = About("FedProx", variants=fedavg.VARIANTS)
 
 
 class Settings(fedavg.Settings):

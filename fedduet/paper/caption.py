@@ -14,6 +14,8 @@ from fedduet.federation.jobs import Run
 from fedduet.job import Job
 from fedduet.paper.measures import Results
 from fedduet.paper.order import Section
+from fedduet.paper.slots import reading
+from fedduet.paper.targets import READINGS
 from fedduet.registry import row_label
 
 PROTOCOLS = {
@@ -38,9 +40,14 @@ def comparable(section: Section) -> bool:
     papers = {name for part in section.target.parts for name in part.datasets}
     return (
         all(getattr(config, key) == getattr(_paper(), key) for key in PAPER_KEYS)
+        and not (_stops(config) and any(part.each != "round" for part in section.target.parts))
         and not any(section.plan.changed_settings(method) for method in _methods(section))
         and all(name in papers and _is_official(own) and not own.own for name, own in data.items())
     )
+
+
+def _stops(config: Config) -> bool:
+    return bool(config.stop_after_task or config.stop_after_round)
 
 
 def caption(section: Section, results: Results) -> str:
@@ -53,12 +60,26 @@ def caption(section: Section, results: Results) -> str:
         sentences.append(
             f"Means over seeds {listed}." if seeds[1:] else f"One seed ({listed}), so no spread."
         )
+    own_table = any(part.arms and part.follows_reading for part in section.target.parts)
+    if own_table and reading(section.plan) != READINGS[0]:
+        sentences.append("Fed-Duet is as its authors' released code computes it.")
+    sentences += _same_runs(section)
     if _methods(section):
         protocol = PROTOCOLS[section.plan.config.evaluation]
         sentences.append(f"{protocol}; a client with private state uses its own model.")
     if not comparable(section):
         sentences += _departures(section, results)
     return " ".join([*sentences, *_origins(section, results)])
+
+
+def _same_runs(section: Section) -> Iterator[str]:
+    """Rows that no setting tells apart, within one column."""
+    labels: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
+    for part, slots in section.parts:
+        for slot in slots if part.rows == "arm" else ():
+            labels[part.id, slot.arm.across, slot.job.key][slot.arm.label] = None
+    for alike in dict.fromkeys(tuple(own) for own in labels.values() if len(own) > 1):
+        yield f"These rows are the same runs: {'; '.join(alike)}."
 
 
 def _origins(section: Section, results: Results) -> Iterator[str]:
@@ -122,6 +143,9 @@ def _protocol(section: Section) -> Iterator[str]:
         yield f"Template: {texts}" + f"; not read by {', '.join(without)}" * bool(without) + "."
     if (order := runs[0].partition.class_order) is not None:
         yield f"Class order: seed {order}." if isinstance(order, int) else "Class order: as given."
+    if _stops(config):
+        within = f"round {config.stop_after_round} of " if config.stop_after_round else ""
+        yield f"Runs stop after {within}task {config.stop_after_task or 1}."
     if initial := runs[0].partition.initial_classes:
         yield f"The first task has {initial} classes."
 

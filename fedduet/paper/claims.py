@@ -36,13 +36,13 @@ def _columns(cells: Sequence[Cell], metrics: Sequence[str]) -> dict[str, list[Ce
 
 
 def leads(*metrics: str) -> Callable[[Sequence[Cell]], Iterator[Check]]:
-    """The paper's own arm beats all others in every column. Named variants are no rivals."""
+    """The paper's own arm beats all others in every column."""
 
     def checks(cells: Sequence[Cell]) -> Iterator[Check]:
         for place, column in _columns(cells, metrics).items():
             ours = next((cell for cell in column if cell.slot.arm.ours), None)
             for rival in column:
-                if rival is not ours and not rival.slot.arm.row.startswith("fedduet:"):
+                if rival is not ours:
                     yield Check(
                         f"{place}: against {rival.slot.arm.label}", _gap(ours, rival).tolist()
                     )
@@ -68,9 +68,12 @@ def loses_to_skew(
 ) -> Iterator[Check]:
     """Avg from IID to β=0.1 in the table's first setting, where the paper's figures come from."""
     first = cells[0].slot
-    wanted = (first.key.dataset, first.key.tasks, method, "", "avg_acc")
+    wanted = (first.key.dataset, first.key.tasks, method, "avg_acc")
     own = {
-        c.slot.key.partition: c for c in cells if (c.slot.key.dataset, *c.slot.key[3:]) == wanted
+        key.partition: cell
+        for cell in cells
+        if ((key := cell.slot.key).dataset, key.tasks, key.method, key.metric) == wanted
+        and (cell.slot.arm.ours or not key.variant)
     }
     loss, place = (
         _gap(own.get("iid"), own.get("beta0.1")),

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from fedduet.paper.caption import comparable
@@ -12,6 +14,7 @@ from fedduet.paper.measures import Results
 from fedduet.paper.order import Section
 from fedduet.paper.printed import printed
 from fedduet.paper.slots import Key
+from fedduet.paper.targets import READINGS
 from fedduet.paper.verdicts import Check, Verdict, overall
 
 
@@ -47,17 +50,32 @@ class Finding(NamedTuple):
     comparable: bool
     checks: list[Check]
     """The weakest first."""
+    reading: str = READINGS[0]
 
 
 def findings(sections: Iterable[Filled]) -> list[Finding]:
+    """Each claim for each reading of Fed-Duet."""
     by_name, found = {own.section.name: own for own in sections}, []
-    for claim in CLAIMS:
+    for claim, reading in product(CLAIMS, READINGS):
         own = by_name[claim.target]
+        cells = list(_seen_by(reading, own))
         checks = sorted(
-            claim.checks(own.cells), key=lambda c: math.inf if math.isnan(c.margin) else c.margin
+            claim.checks(cells) if cells else (),
+            key=lambda check: math.inf if math.isnan(check.margin) else check.margin,
         )
-        found.append(Finding(claim, overall(checks), own.comparable and own.whole, checks))
+        found.append(Finding(claim, overall(checks), own.comparable and own.whole, checks, reading))
     return found
+
+
+def _seen_by(reading: str, own: Filled) -> Iterator[Cell]:
+    """The cells without the other reading's, and with this one as the paper's own method."""
+    for part, cells in own.parts:
+        for cell in cells:
+            arm = cell.slot.arm
+            if arm.row == reading and not part.arms:
+                yield replace(cell, slot=replace(cell.slot, arm=replace(arm, ours=True)))
+            elif arm.row == reading or arm.row not in READINGS:
+                yield cell
 
 
 def comparison_csv(sections: Iterable[Filled]) -> bytes:
@@ -87,6 +105,7 @@ def claims_csv(found: Iterable[Finding]) -> bytes:
         "check_verdict",
         "margin",
         "noise",
+        "reading",
     ]
     rows = (
         [
@@ -98,6 +117,7 @@ def claims_csv(found: Iterable[Finding]) -> bytes:
             c.verdict,
             c.margin,
             c.noise,
+            f.reading,
         ]
         for f in found
         for c in f.checks or [Check("")]

@@ -58,5 +58,6 @@ def _declare(plan: Plan, name: str) -> tuple[Plan, Target]:
         if any("_r" in metric for metric in experiment.metrics)
         else ("partition", "metric"),
         spread=True,
+        follows_reading=False,
     )
     return own, Target(experiment.caption or f"The experiment {name}.", (part,))

@@ -18,13 +18,16 @@ from fedduet.paper.layout import arrange, number
 from fedduet.paper.measures import Results, Stored
 from fedduet.paper.order import Order
 from fedduet.paper.printed import printed
-from fedduet.paper.targets import title
+from fedduet.paper.targets import READINGS, title
+from fedduet.paper.verdicts import VERDICTS
+from fedduet.registry import row_label
 
 
 def write(order: Order, results: Results) -> list[bytes]:
     """The page, comparison.csv and claims.csv. With partial `results`, gaps are marked."""
     sections = [Filled(section, results) for section in order.sections]
     found = findings(sections)
+    by_reading = {row: [own for own in found if own.reading == row] for row in READINGS}
     stored = [own for job in order.jobs.values() if (own := results.get(job))]
     runs = [own for own in stored if isinstance(own.job, Run)]
     environment = jinja2.Environment(
@@ -40,8 +43,11 @@ def write(order: Order, results: Results) -> list[bytes]:
         backbone=backbone_name(order.plan.config),
         partial=results.partial,
         planned=sum(isinstance(job, Run) for job in order.jobs.values()),
-        findings=found,
-        tally=Counter(finding.verdict for finding in found),
+        findings=list(zip(*by_reading.values(), strict=True)),
+        tallies={
+            row_label(row): Counter(f.verdict for f in own) for row, own in by_reading.items()
+        },
+        verdicts=VERDICTS[::-1],
         sections=[_section(own, results) for own in sections],
         partitions=_partitions(runs),
         runs=sorted(runs, key=lambda run: run.job.name),

@@ -7,9 +7,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fedduet.data.jobs import SITES, concentration
+from fedduet.federation.jobs import Run
 from fedduet.job import Job
 from fedduet.paper.measures import METRICS
-from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES, Arm, Part
+from fedduet.paper.targets import FULL_TUNING, PEFT, READINGS, REFERENCES, Arm, Part
 from fedduet.plan import Plan
 from fedduet.registry import declaration, method_names, row_label
 
@@ -77,15 +78,32 @@ def grid(plan: Plan, part: Part) -> list[tuple[str, str, int]]:
     return cells
 
 
+def reading(plan: Plan) -> str:
+    """The Fed-Duet of its own tables: the paper's, unless `methods` has only the released one."""
+    return next((row for row in READINGS if row in (plan.config.methods or ())), READINGS[0])
+
+
 def _arms(plan: Plan, part: Part) -> list[Arm]:
     added = [name for name in method_names() if name not in FULL_TUNING + PEFT + REFERENCES]
-    arms = []
-    for row in (
-        (plan.config.methods or [*part.methods, *added, *REFERENCES]) if part.methods else ()
-    ):
-        if not (part.arms and row == "fedduet"):  # it is among the part's own arms
-            arms.append(Arm(row_label(row), row.partition(":")[2], ours=row == "fedduet", row=row))
-    return sorted([*arms, *part.arms], key=_is_reference)
+    usual = [*part.methods, *READINGS[1:] * ("fedduet" in part.methods), *added, *REFERENCES]
+    ours, arms = reading(plan), []
+    for row in (plan.config.methods or usual) if part.methods else ():
+        if not (part.arms and row == ours):  # it is among the part's own arms
+            arms.append(Arm(row_label(row), row.partition(":")[2], ours=row == ours, row=row))
+    own = (replace(arm, row=ours) if part.follows_reading else arm for arm in part.arms)
+    return sorted([*arms, *own], key=_is_reference)
+
+
+def _variant(arm: Arm, *more: str) -> str:
+    """Its name in CSV files."""
+    parts = [arm.row.partition(":")[2], *arm.variant.split(";"), *more]
+    return ";".join(dict.fromkeys(filter(None, parts)))
+
+
+def _as_printed(key: Key, dataset: str) -> Key:
+    """The paper has one Fed-Duet, which either reading may have given, and names no head."""
+    variant = ";".join(own for own in key.variant.split(";") if own not in ("released", "linear"))
+    return key._replace(dataset=dataset, variant=variant)
 
 
 def _is_reference(arm: Arm) -> bool:
@@ -98,6 +116,7 @@ def _run_slots(plan: Plan, part: Part) -> Iterator[Slot]:
             "swept": arm.settings,
             "clients": part.clients,
             "pruned": part.pruned,
+            "first_task_only": part.each == "round",
         }
         runs = [plan.run(arm.row, dataset, partition, tasks, s, **how) for s in _seeds(plan, part)]
         papers = _papers_dataset(plan, part, dataset)
@@ -111,35 +130,36 @@ def _run_slots(plan: Plan, part: Part) -> Iterator[Slot]:
         papers_tasks = tasks in part.tasks or bool(plan.source(dataset).parts)
         in_paper = papers and papers_tasks and partition in part.partitions
         for (at, suffix, labels), name in product(
-            _moments(plan, part, dataset, tasks), part.metrics
+            _moments(plan, part, dataset, runs[0]), part.metrics
         ):
-            variants = (arm.variant, "backbone=compressed" * part.pruned, suffix)
-            table, variant = part.ids.get(dataset, part.id), ";".join(filter(None, variants))
+            variant = _variant(arm, "backbone=compressed" * part.pruned, suffix)
+            table = part.ids.get(dataset, part.id)
             key = Key(table, dataset, partition, str(tasks), runs[0].method, variant, name)
             yield Slot(
                 key,
                 place | {"metric": METRICS[name].label, "group": METRICS[name].group} | labels,
                 [[Term(run, name, at)] for run in runs],
                 arm,
-                key._replace(dataset=papers) if in_paper else None,
+                _as_printed(key, papers) if in_paper else None,
                 _is_reference(arm),
             )
 
 
 def _moments(
-    plan: Plan, part: Part, dataset: str, tasks: int
+    plan: Plan, part: Part, dataset: str, run: Run
 ) -> list[tuple[Any, str, dict[str, str]]]:
     """Where a run is measured: the metric's argument, its name in CSV files, and its labels."""
     if part.each == "task":
-        return [(i, f"task={i}", {"step": f"Task {i}"}) for i in range(tasks)]
+        return [(i, f"task={i}", {"step": f"Task {i}"}) for i in range(run.steps)]
     if part.each == "part":
-        parts = enumerate(plan.source(dataset).parts.items())
+        parts = enumerate(list(plan.source(dataset).parts.items())[: run.steps])
         return [(i, f"column={name}", {"step": label}) for i, (name, label) in parts]
     if part.each == "zeta":
         return [(i / 10, f"zeta={i / 10:g}", {}) for i in range(11)]
     if part.each == "round":
-        settings: Any = plan.settings("fedduet")
-        stages = [1 + (settings.stage(r) != settings.stage(0)) for r in range(settings.rounds)]
+        settings: Any = plan.settings(reading(plan))
+        rounds = range(run.stop_after_round or settings.rounds)
+        stages = [1 + (settings.stage(r) != settings.stage(0)) for r in rounds]
         return [
             (f"round/{r}", f"task=0;round={r + 1}", {"step": str(r + 1), "stage": f"stage {stage}"})
             for r, stage in enumerate(stages)
@@ -192,10 +212,10 @@ def _row_means(part: Part, slots: list[Slot]) -> list[Slot]:
             name: values[0] if len(set(values)) == 1 else ""
             for name, *values in zip(Key._fields, *(s.key for s in row), strict=True)
         }
-        key = Key(**common | {"variant": first.arm.variant, "metric": part.mean})
+        key = Key(**common | {"variant": _variant(first.arm), "metric": part.mean})
         printed_as = None
         if first.printed_as and all(slot.printed_as for slot in row):
-            printed_as = key._replace(dataset=key.dataset and first.printed_as.dataset)
+            printed_as = _as_printed(key, key.dataset and first.printed_as.dataset)
         labels = {**first.labels, **{str(axis): "" for axis in part.columns}}
         labels[part.columns[-1]] = "Average"
         seeds = [

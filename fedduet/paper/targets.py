@@ -10,6 +10,8 @@ Axis = Literal["dataset", "partition", "tasks", "arm", "across", "group", "metri
 FULL_TUNING = ("fedavg", "fedprox", "fed_ewc", "fed_lwf")
 PEFT = ("fedweit", "fedknow", "fedclip", "fed_cprompt", "powder", "pfedmoap", "moafcl", "fedduet")
 REFERENCES = ("zeroshot", "local_only", "fed_ridge")
+READINGS = ("fedduet", "fedduet:released")
+"""The paper's text and its authors' code are two methods."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Part:
     """The methods compared. Added methods and the references follow; `methods` replaces all."""
     arms: tuple[Arm, ...] = ()
     """Fed-Duet's own variations, which no configuration replaces."""
+    follows_reading: bool = True
+    """`methods` chooses which Fed-Duet the arms vary."""
     datasets: tuple[str, ...] = ("cifar100",)
     partitions: tuple[str, ...] = ("iid",)
     tasks: tuple[int, ...] = (5,)

@@ -1,12 +1,17 @@
 """From margins over seeds to a verdict."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from scipy.special import stdtrit
 
-Verdict = Literal["holds", "fails", "within seed noise", "not run"]
+Verdict = Literal[
+    "fails", "one seed, negative", "not run", "within seed noise", "one seed, zero",
+    "one seed, positive", "holds",
+]  # fmt: skip
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+"""The worst first. One seed shows no noise, so it gives only the sign of a margin."""
 CONFIDENCE = 0.95
 
 
@@ -32,13 +37,15 @@ class Check(NamedTuple):
     def verdict(self) -> Verdict:
         if np.isnan(self.margin):
             return "not run"
-        if abs(self.margin) <= self.noise + 1e-9:
-            return "within seed noise"
+        tied = abs(self.margin) <= self.noise + 1e-9
+        if len(self.margins) == 1 and not tied:
+            return "one seed, positive" if self.margin > 0 else "one seed, negative"
+        if tied:
+            return "one seed, zero" if len(self.margins) == 1 else "within seed noise"
         return "holds" if self.margin > 0 else "fails"
 
 
 def overall(checks: Sequence[Check]) -> Verdict:
     """One clear failure refutes a claim; it holds only if every check does."""
     verdicts = {check.verdict for check in checks} or {"not run"}
-    worst_first: tuple[Verdict, ...] = ("fails", "not run", "within seed noise", "holds")
-    return next(verdict for verdict in worst_first if verdict in verdicts)
+    return next(verdict for verdict in VERDICTS if verdict in verdicts)

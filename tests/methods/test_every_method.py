@@ -30,7 +30,6 @@ EAGER = {
     "fedweit": {**LONG, "softmax": False, "lr": 1e-3},
     "moafcl": {**LONG, "weight_decay": 0, "lr": 3e-3, "adapters": 1},
     "pfedmoap": {**LONG, "optimiser": "adam"},
-    "fed_cprompt": {"attraction": 0, "lr": 0.1},
     "powder": {**LONG, "lr": 0.05},
 }
 # The entries of a client's state that the method uploads by design. All else is private.
@@ -68,7 +67,7 @@ def trained_values(trial):
         "fedknow": {generator},
         "moafcl": {generator, 48 * 32 + 32 + 32 * 2 + 2},  # the second is the server's gate
         "fedweit": {2 * generator + 2 * 3},
-        "fed_cprompt": {2 * 33 * 10 * 48},
+        "fed_cprompt": {2 * 33 * 10 * 48 + 3 * 32},
         "powder": {1 * 10 * 10 * 48},
         "fedduet": duet,
         "local_only": duet,
@@ -250,6 +249,30 @@ def test_it_runs_in_16_bits_with_float32_weights(world, method, precision):
     trial.backbone.precision = precision
     assert_finite(trial.learn(2))
     assert not any(v.dtype == precision for state in trial.states() for v in state.values())
+
+
+def gradient_in(precision, trial):
+    """Of a client's third step in the second task, when it has left its download."""
+    found = []
+
+    def watch(optimiser, *_):
+        parameters = [p for group in optimiser.param_groups for p in group["params"]]
+        found.append(torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]))
+
+    trial.learn().backbone.precision = precision
+    with register_optimizer_step_pre_hook(watch):
+        trial.train(task=1, client=1)
+    return found[2]
+
+
+@every_gradient
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_the_16_bit_gradient_points_the_way_of_float32s(world, method, precision):
+    exact, rounded = (
+        gradient_in(own, world.trial(method, (4, 24), lr=3e-5))
+        for own in (torch.float32, precision)
+    )
+    assert torch.cosine_similarity(exact.double(), rounded.double(), dim=0) > 0.98
 
 
 @every

@@ -34,8 +34,10 @@ def test_different_images_get_different_prompts(world):
 def test_a_task_trains_and_uploads_its_own_components_alone(world):
     trial = world.trial("fed_cprompt").learn()
     before = dict(trial.server)
-    assert changed(before, trial.learn().server) == {"1/prompt", "1/key", "1/mask"}
-    assert set(trial.uploads()[-1]) == {"1/prompt", "1/key", "1/mask", "count"}
+    assert changed(before, trial.learn().server) == {"1/prompt", "1/key", "1/mask", "head"}
+    moved = (before["head"] != trial.server["head"]).any(dim=1)
+    assert moved.nonzero().flatten().tolist() == [3, 4, 5]
+    assert set(trial.uploads()[-1]) == {"1/prompt", "1/key", "1/mask", "1/head", "count"}
 
 
 def test_the_contrastive_loss_by_hand():

@@ -1,6 +1,7 @@
 """FedAvg, and what FedProx, Fed-EWC and Fed-LwF add to it."""
 
 import copy
+from dataclasses import replace
 
 import open_clip
 import pytest
@@ -178,3 +179,27 @@ def test_lwf_stays_closer_to_the_teacher_on_old_classes(world):
         return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
     assert divergence("fed_lwf") < 0.5 * divergence("fedavg")
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedprox", "fed_ewc", "fed_lwf"])
+def test_the_linear_head_learns_without_the_text_tower(world, method):
+    trial = world.trial(method, (18, 18), head="linear", rounds=4, epochs=3, lr=3e-3).learn()
+    assert trial.score() > 80
+    moved = changed(world.model.state_dict(), trial.learn().backbone.model.state_dict())
+    assert moved
+    assert all(name.startswith("visual.") for name in moved)
+    assert not any("token_embedding" in name for name in trial.uploads()[-1])
+
+
+def test_a_growing_linear_head_keeps_only_its_newest_task(world):
+    trial = world.trial("fedavg", (18, 18), head="linear", rounds=6, epochs=4, lr=3e-3).learn(2)
+    assert set(trial.logits().argmax(dim=1).tolist()) == {3, 4, 5}
+
+
+def test_the_teacher_and_the_fisher_estimate_read_the_runs_template(world):
+    method, pixels = (trial := world.trial("fed_lwf")).method, trial.batch().pixels
+    before = method.model(pixels, (0, 1))
+    method.setup = replace(method.setup, templates=["{} in a sketch"])
+    expected = method.compare(trial.backbone.image(pixels), method.template((0, 1))).logits
+    assert method.model(pixels, (0, 1)).equal(expected)
+    assert not expected.equal(before)

@@ -5,13 +5,32 @@ It follows the paper, and the authors' code where the paper is silent. docs/fedd
 choices that neither settles. The `released` variant is the method as that code runs it.
 """
 
+from typing import Any
+
+from fedduet.federation.method import Setup
 from fedduet.federation.settings import About
-from fedduet.methods.fedduet.method import FedDuet
+from fedduet.methods.fedduet.method import FedDuet as AsWritten
+from fedduet.methods.fedduet.released import Released
 from fedduet.methods.fedduet.settings import RELEASED, Settings
 
-__all__ = ["ABOUT", "METHOD", "Settings"]
+__all__ = ["ABOUT", "METHOD", "FedDuet", "Settings"]
 
 ABOUT = About(
-    "Fed-Duet", personal=True, inspected=True, variants={"released": RELEASED}, template=False
+    "Fed-Duet",
+    personal=True,
+    inspected=True,
+    variants={"released": RELEASED},
+    variant_labels={"released": "released code"},
+    template=False,
 )
+
+
+class FedDuet(AsWritten):
+    """Either reading, as the settings say. A subclass's changes apply to both."""
+
+    def __new__(cls, settings: Settings, setup: Setup) -> Any:
+        kind: Any = type(cls.__name__, (cls, Released), {}) if settings.as_released else cls
+        return super().__new__(kind)
+
+
 METHOD = FedDuet

@@ -32,10 +32,13 @@ class Router(nn.Module):
         self.weight = nn.Parameter(0.001 * torch.randn(experts, width))  # zeros would tie
         self.noise = nn.Parameter(torch.zeros(experts, width))
 
+    def read(self, token: Tensor) -> Tensor:
+        """Detached, or the routing losses would bend the features in order to route them."""
+        return F.layer_norm(token.detach().float(), token.shape[-1:])
+
     def forward(self, token: Tensor) -> tuple[Tensor, Routing]:
         """token [B, W] -> gates g [B, E]."""
-        # Detached, or the routing losses would bend the features in order to route them.
-        x = F.layer_norm(token.detach().float(), token.shape[-1:])
+        x = self.read(token)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             logits = clean = F.linear(x, self.weight)
             if self.training:
@@ -99,7 +102,14 @@ class Adapters(nn.Module):
 class TowerExperts(nn.Module):
     """A shared adapter, E local adapters and a router for each block of one tower."""
 
-    def __init__(self, width: int, depth: int, bottleneck: int, settings: ClientSettings) -> None:
+    def __init__(
+        self,
+        width: int,
+        depth: int,
+        bottleneck: int,
+        settings: ClientSettings,
+        router: type[Router] = Router,
+    ) -> None:
         super().__init__()
         experts, dropout, blocks = settings.experts, settings.adapter_dropout, range(depth)
         self.scale, self.top_k = settings.adapter_scale, settings.top_k
@@ -107,7 +117,7 @@ class TowerExperts(nn.Module):
             Adapters(width, bottleneck * experts, 1, dropout) for _ in blocks
         )
         self.local = nn.ModuleList(Adapters(width, bottleneck, experts, dropout) for _ in blocks)
-        self.router = nn.ModuleList(Router(width, experts, settings.top_k) for _ in blocks)
+        self.router = nn.ModuleList(router(width, experts, settings.top_k) for _ in blocks)
 
     def forward(self, routings: list[Routing], block: int, h: Tensor, token: Tensor) -> Tensor:
         """The term beside a block's MLP. The block's routing is appended to `routings`."""

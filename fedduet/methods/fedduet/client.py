@@ -1,5 +1,6 @@
 """A client's work (Algorithm 2), apart from what it sends and receives."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -21,9 +22,11 @@ S = TypeVar("S", bound=ClientSettings)
 class DuetClient(Method[S]):
     """A client keeps `model/…`, its routing `policy` in this task, and the `history` of those."""
 
+    model_class = DuetModel
+
     def __init__(self, settings: S, setup: Setup) -> None:
         super().__init__(settings, setup)
-        self.model = DuetModel(self.backbone, settings).to(self.device)
+        self.model = self.model_class(self.backbone, settings).to(self.device)
         self.initial = snapshot(self.model)
 
     def load(self, client: State, message: Message) -> Tensor | None:
@@ -32,25 +35,35 @@ class DuetClient(Method[S]):
 
     def learn(self, client: State, prompts: Tensor | None, shard: Examples, turn: Turn) -> float:
         """One round of the stage that is due, on the loaded model. Returns L_final."""
-        model, settings, names = self.model.eval(), self.settings, self.names(turn.task.classes)
-        parametric, semantic = settings.stage(turn.round)
+        model, (parametric, _) = self.model.eval(), self.settings.stage(turn.round)
+        objective, policies = self.objective(client, prompts, turn)
+        groups = self.unfreeze(turn)
+        if parametric:
+            model.towers.train()
+        else:
+            # Frozen adapters have no dropout or noise, so an image's feature is fixed.
+            features = shard.memo("adapted", lambda batch: model.image(batch.pixels).features)
+
+        def losses(batch: Batch) -> Losses:
+            image = model.image(batch.pixels) if parametric else Encoded(features(batch), [])
+            return objective(batch, image)
+
+        loss = fit(groups, losses, shard, turn, self.settings)
+        model.eval()
+        self.note_policy(client, policies)
+        return loss
+
+    def objective(
+        self, client: State, prompts: Tensor | None, turn: Turn
+    ) -> tuple[Callable[[Batch, Encoded], Losses], list[Tensor]]:
+        """The stage's loss terms, and a list in which they leave each batch's routing."""
+        model, names = self.model, self.names(turn.task.classes)
+        parametric, _ = self.settings.stage(turn.round)
         dispatched = model.dispatched(names, prompts)
         history = client["history"].to(self.device) if "history" in client else None
         policies: list[Tensor] = []
 
-        groups: list[dict[str, Any]] = []
-        model.requires_grad_(False)
-        if parametric:
-            groups.append({"params": model.towers.train().requires_grad_(True).parameters()})
-        else:
-            # Frozen adapters have no dropout or noise, so an image's feature is fixed.
-            features = shard.memo("adapted", lambda batch: model.image(batch.pixels).features)
-        if semantic and model.semantic:
-            rate = settings.semantic_lr or settings.lr
-            groups.append({"params": model.semantic.requires_grad_(True).parameters(), "lr": rate})
-
-        def losses(batch: Batch) -> Losses:
-            image = model.image(batch.pixels) if parametric else Encoded(features(batch), [])
+        def losses(batch: Batch, image: Encoded) -> Losses:
             text = model.text(names)
             logits = model.logits(image.features, text.features, dispatched)
             terms = {"cross_entropy": F.cross_entropy(logits, batch.labels)}
@@ -60,11 +73,23 @@ class DuetClient(Method[S]):
                 terms |= routing
             return terms
 
-        loss = fit(groups, losses, shard, turn, settings)
-        model.eval()
+        return losses, policies
+
+    def unfreeze(self, turn: Turn) -> list[dict[str, Any]]:
+        """The optimiser's groups for the stage that is due."""
+        model, settings = self.model.requires_grad_(False), self.settings
+        parametric, semantic = settings.stage(turn.round)
+        groups: list[dict[str, Any]] = []
+        if parametric:
+            groups.append({"params": model.towers.requires_grad_(True).parameters()})
+        if semantic and model.semantic:
+            rate = settings.semantic_lr or settings.lr
+            groups.append({"params": model.semantic.requires_grad_(True).parameters(), "lr": rate})
+        return groups
+
+    def note_policy(self, client: State, policies: list[Tensor]) -> None:
         if policies:
             client["policy"] = keep(F.normalize(torch.stack(policies).sum(dim=0), p=1, dim=-1))
-        return loss
 
     def routing_losses(
         self, image: Encoded, text: Encoded, labels: Tensor, history: Tensor | None

@@ -21,9 +21,13 @@ from fedduet.methods.fedduet.settings import Settings
 
 
 class FedDuet(DuetClient[Settings]):
+    orchestrator_class = Orchestrator
+
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
-        self.orchestrator = Orchestrator(settings, setup) if self.model.semantic else None
+        self.orchestrator = (
+            self.orchestrator_class(settings, setup) if self.model.semantic else None
+        )
         kinds = {"shared", "router"} if settings.share_routers else {"shared"}
         self.shared = {name for name in self.initial if kinds & set(name.split("."))}
 
@@ -56,7 +60,7 @@ class FedDuet(DuetClient[Settings]):
         return message.get("prompts")
 
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
-        loss = self.learn(client, self.load(client, message), shard, turn)
+        loss, summary = self.work(client, self.load(client, message), shard, turn)
         weights = snapshot(self.model)
         client.update(under("model", {n: v for n, v in weights.items() if n not in self.shared}))
 
@@ -65,13 +69,22 @@ class FedDuet(DuetClient[Settings]):
         if parametric:
             reply = under("model", {n: v for n, v in weights.items() if n in self.shared})
             reply["count"] = shard.count
-        if self.orchestrator:
-            batch = next(shard.batches(self.settings.batch_size, turn.rng))
-            with torch.no_grad():
-                features = self.model.image(batch.pixels).features
-            reply["summary"] = summarise(features, self.settings.summary_noise)
-            reply["loss"] = torch.tensor(loss)
+        if summary is not None:
+            reply |= {"summary": summary, "loss": torch.tensor(loss)}
         return reply
+
+    def work(
+        self, client: State, prompts: Tensor | None, shard: Examples, turn: Turn
+    ) -> tuple[float, Tensor | None]:
+        """L_final, and the summary of the trained model."""
+        return self.learn(client, prompts, shard, turn), self.summary(shard, turn)
+
+    @torch.no_grad()
+    def summary(self, shard: Examples, turn: Turn) -> Tensor | None:
+        if not self.orchestrator:
+            return None
+        batch = next(shard.batches(self.settings.batch_size, turn.rng))
+        return summarise(self.model.image(batch.pixels).features, self.settings.summary_noise)
 
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:
         parametric, _ = self.settings.stage(turn.round)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedduet.backbone.blocks import NOTHING, Attached
 from fedduet.backbone.clip import PHOTO, Backbone, Names
 from fedduet.methods._attention import ExpertAttention
-from fedduet.methods.fedduet.adapters import Routing, TowerExperts
+from fedduet.methods.fedduet.adapters import Router, Routing, TowerExperts
 from fedduet.methods.fedduet.settings import ClientSettings
 
 
@@ -43,6 +43,8 @@ class SemanticExperts(nn.Module):
 class DuetModel(nn.Module):
     """Its parameters are `towers.TOWER.{shared,local,router}.…` and `semantic.…`."""
 
+    router: type[Router] = Router
+
     def __init__(self, backbone: Backbone, settings: ClientSettings) -> None:
         super().__init__()
         self.backbone, self.local_weight = backbone, settings.local_weight
@@ -53,7 +55,7 @@ class DuetModel(nn.Module):
                 ("image", backbone.image_width, backbone.image_depth),
                 ("text", backbone.text_width, backbone.text_depth),
             ):
-                self.towers[tower] = TowerExperts(width, depth, bottleneck, settings)
+                self.towers[tower] = TowerExperts(width, depth, bottleneck, settings, self.router)
         semantic = settings.pathways != "parametric"
         self.semantic = SemanticExperts(backbone, settings) if semantic else None
 

@@ -32,6 +32,8 @@ def summarise(features: Tensor, noise: float) -> Tensor:
 class Orchestrator:
     """In the server's state: `pool`, `gate/…`, `adam/…`, `summary/CLIENT` and `chosen/CLIENT`."""
 
+    dropout_in_dispatch = False
+
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self.gate = self._new_gate()
@@ -51,14 +53,14 @@ class Orchestrator:
         scores = torch.rand(self.settings.pool_size)
         if self.settings.dispatch == "gate" and f"summary/{client}" in server:
             restore(self.gate, within("gate", server))
-            scores = self.gate.eval()(server[f"summary/{client}"])
+            scores = self.gate.train(self.dropout_in_dispatch)(server[f"summary/{client}"])
         server[f"chosen/{client}"] = scores.topk(self.settings.dispatched).indices.sort().values
 
     def learn(self, server: State, replies: Replies) -> float:
         """Keep the summaries, and take one Adam step on Eq. 1. Returns that loss."""
         server.update({f"summary/{client}": reply["summary"] for client, reply in replies.items()})
         restore(self.gate, within("gate", server))
-        loss = gate_loss(
+        loss = self.loss(
             self.gate.train()(torch.stack([reply["summary"] for reply in replies.values()])),
             torch.stack([server[f"chosen/{client}"] for client in replies]),
             torch.stack([reply["loss"] for reply in replies.values()]),
@@ -79,6 +81,9 @@ class Orchestrator:
             server.update(under(part, new[part]))
         server["adam/step"] = steps[0]
         return loss.item()
+
+    def loss(self, logits: Tensor, dispatched: Tensor, client_losses: Tensor) -> Tensor:
+        return gate_loss(logits, dispatched, client_losses)
 
     def _new_gate(self) -> nn.Module:
         width = self.setup.backbone.embed_dim

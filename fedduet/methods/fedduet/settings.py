@@ -1,7 +1,7 @@
 """Fed-Duet's settings, with the paper's symbols."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedduet.federation.settings import BelowOne, Share, TrainSettings
+from fedduet.federation.settings import AsBefore, BelowOne, Share, TrainSettings
 
 
 class ClientSettings(TrainSettings):
@@ -94,9 +94,13 @@ class Settings(ClientSettings):
     keep_private: bool = True
     """False resets clients to the global model each round, and averages prompt and fusion at the
     end of a task."""
+    as_released: Annotated[bool, AsBefore(False)] = False
+    """Route, fuse and step as the authors' code does: see released.py."""
 
 
 RELEASED = {
+    "as_released": True,
+    "random_crop": True,
     "optimiser": "adamw",
     "lr": 3e-4,
     "semantic_lr": None,

@@ -39,11 +39,12 @@ LOOKS = {
     "pfedmoap": ("#DDCC77", "h"),
     "moafcl": ("#882255", "d"),
     "fedduet": ("#D55E00", "o"),
+    "fedduet:released": ("#EE3377", "8"),
     "zeroshot": ("#000000", "x"),
     "local_only": ("#999999", "+"),
     "fed_ridge": ("#555555", "*"),
 }
-SPARE = ("#CC79A7", "#6699CC", "#EE3377", "#997700", "#004488")
+SPARE = ("#CC79A7", "#6699CC", "#EE99AA", "#997700", "#004488")
 
 
 class Drawing(NamedTuple):
