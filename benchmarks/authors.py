@@ -33,7 +33,7 @@ from benchmarks.lockstep import (
     scripted,
     small_clip,
 )
-from fedduet.files import write_text
+from fedduet.core.files import write_text
 
 TOLERANCE = 1e-4
 FUSION = {"query": "W_q", "key": "W_k", "value": "W_v", "output": "W_o"}
@@ -58,10 +58,10 @@ def in_our_layout(model: Any) -> dict[str, Tensor]:
         weights[place.format("router") + ".noise"] = block.w_noise_list[0].T
         for kind, adapters in (("local", block.adaptmlp_list), ("shared", block.shared_expert)):
             joined = {
-                "down.weight": torch.cat([own.down_proj.weight for own in adapters]),
-                "down.bias": torch.cat([own.down_proj.bias for own in adapters]),
-                "up": torch.cat([own.up_proj.weight for own in adapters], dim=1),
-                "up_bias": torch.stack([own.up_proj.bias for own in adapters]),
+                "down.weight": torch.cat([adapter.down_proj.weight for adapter in adapters]),
+                "down.bias": torch.cat([adapter.down_proj.bias for adapter in adapters]),
+                "up": torch.cat([adapter.up_proj.weight for adapter in adapters], dim=1),
+                "up_bias": torch.stack([adapter.up_proj.bias for adapter in adapters]),
             }
             weights |= {f"{place.format(kind)}.{name}": value for name, value in joined.items()}
     return weights
@@ -82,7 +82,9 @@ class ByTask:
     def __init__(self, ours: Ours) -> None:
         labels, count = torch.from_numpy(ours.labels), sum(SHARDS)
         parts = zip(ours.pixels.split(count), labels.split(count), strict=True)
-        self._tasks = [TensorDataset(pixels, own, 0 * own) for pixels, own in parts]
+        self._tasks = [
+            TensorDataset(pixels, part_labels, 0 * part_labels) for pixels, part_labels in parts
+        ]
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -92,7 +94,7 @@ class ByTask:
 
 
 def watched(code: Any, ours: Ours, trace: Trace) -> type:
-    class Trainer(code.FedDuetTrainer):  # type: ignore[name-defined]
+    class Trainer(code.FedDuetTrainer):
         def __init__(self, **arguments: Any) -> None:
             super().__init__(**arguments)
             # Beside a GPU, the global model moves to the CPU, and no longer shares this tensor.
@@ -137,8 +139,8 @@ def theirs(checkout: Path, ours: Ours) -> Trace:
     model, data, first = their_model(ours, config), ByTask(ours), ours.method.initial
     context = first["semantic.context"].clone()
     fusion = {
-        f"{own}.{name}": first[f"semantic.fusion.{layer}.{name}"]
-        for layer, own in FUSION.items()
+        f"{their_layer}.{name}": first[f"semantic.fusion.{layer}.{name}"]
+        for layer, their_layer in FUSION.items()
         for name in ("weight", "bias")
     }
     shards = dict(enumerate([range(SHARDS[0]), range(SHARDS[0], sum(SHARDS))]))
@@ -197,9 +199,9 @@ def main() -> None:
     for key, value in reference.items():
         gaps[key.partition("|")[0]].append(float((ours.trace[key] - value).abs().max()))
     print("| Value | Times compared | Largest difference |\n|---|---|---|")
-    for what, own in gaps.items():
-        print(f"| {what} | {len(own)} | {max(own):.1e} |")
-    if not all(gap <= TOLERANCE for own in gaps.values() for gap in own):
+    for what, found in gaps.items():
+        print(f"| {what} | {len(found)} | {max(found):.1e} |")
+    if not all(gap <= TOLERANCE for found in gaps.values() for gap in found):
         sys.exit(f"A difference is above {TOLERANCE}.")
     if options.save:
         write_text(options.save, json.dumps(condensed(reference), indent=1) + "\n")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -79,8 +79,13 @@ def scripted(trace: Trace) -> Iterator[None]:
         return noise.repeat(len(x) // 4, 1) if x.dim() == 2 else noise
 
     with ExitStack() as stack:
-        for owner, own in ((F, cross_entropy), (F, dropout), (torch, rand), (torch, randn_like)):
-            stack.enter_context(patch.object(owner, own.__name__, own))
+        for owner, stand_in in (
+            (F, cross_entropy),
+            (F, dropout),
+            (torch, rand),
+            (torch, randn_like),
+        ):
+            stack.enter_context(patch.object(owner, stand_in.__name__, stand_in))
         yield
 
 
@@ -108,14 +113,16 @@ class Ours:
             self.pixels = next(everything.batches(len(entries))).pixels
         setup = Setup(backbone, CLASSES, len(SHARDS), len(TASKS))
         self.federation = Federation(METHOD, SETTINGS, setup, seed=0)
-        self.method: Any = self.federation.method
+        self.method = cast(Any, self.federation.method)
         with (
             scripted(self.trace),
             patch.object(self.method, "work", self._noting(self.method.work)),
         ):
             for task in TASKS:
                 parts = np.split(task.index * count + np.arange(count), [SHARDS[0]])
-                shards = [InOrder(images, own, self.labels[own] - task.classes[0]) for own in parts]
+                shards = [
+                    InOrder(images, rows, self.labels[rows] - task.classes[0]) for rows in parts
+                ]
                 self.federation.learn(task, shards, partial(self._after_round, task.index))
                 self._note("weights after a merge", (task.index, "end"), self._global())
                 logits = self.federation.predictor(0, task.seen)(next(everything.batches(8))).logits

@@ -15,7 +15,7 @@ import torch
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, peak_memory
 from fedduet.data.stream import Task
-from fedduet.rehearsal import Rehearsal, random_images
+from fedduet.pipeline.cost.timed_run import TimedRun, random_images
 
 CPU = torch.device("cpu")
 CASES = ((160, 5), (1600, 5), (1600, 50))
@@ -26,8 +26,8 @@ def measure(architecture: str, count: int, clients: int) -> str:
     backbone = Backbone(open_clip.create_model(architecture), choose_device(), mixed_precision=True)
     task = Task(tuple(range(20)))
     with random_images(backbone, count, defaultdict(float)) as images:
-        rehearsal = Rehearsal("fedduet", {"rounds": 2}, images, [task], clients)
-        phases = rehearsal.learn(task)
+        timed_run = TimedRun("fedduet", {"rounds": 2}, images, [task], clients)
+        phases = timed_run.learn(task)
     rest = sum(phase["rest"] for phase in phases)
     row = (
         count,
@@ -35,10 +35,10 @@ def measure(architecture: str, count: int, clients: int) -> str:
         sum(phase["steps"] + phase["passes"] for phase in phases),
         rest,
         sum(type(thing) is open_clip.CLIP for thing in gc.get_objects()),
-        clients * rehearsal.state_bytes()[1] / 2**20,
-        max(entry["bytes_up"] for entry in rehearsal.federation.log) / 2**20,
+        clients * timed_run.state_bytes()[1] / 2**20,
+        max(entry["bytes_up"] for entry in timed_run.federation.log) / 2**20,
         # On a CPU the loop resets the host's peak as it goes, and keeps the largest.
-        (rehearsal.federation.peak_memory if backbone.device == CPU else peak_memory(CPU)) / 2**20,
+        (timed_run.federation.peak_memory if backbone.device == CPU else peak_memory(CPU)) / 2**20,
     )
     return ",".join(str(round(value, 1)) for value in row)
 

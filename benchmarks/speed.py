@@ -26,13 +26,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmarks import plain
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, device_name, peak_memory, reset_peak_memory
+from fedduet.core.files import write_text
+from fedduet.core.source_code import ROOT
 from fedduet.data.stream import Task
 from fedduet.federation.examples import Images
-from fedduet.files import write_text
 from fedduet.methods.fedclip import contrastive
 from fedduet.paper.cells import as_csv
-from fedduet.rehearsal import Rehearsal, Seconds, random_images, timed
-from fedduet.source_code import ROOT
+from fedduet.pipeline.cost.timed_run import Seconds, TimedRun, random_images, timed
 
 BATCH, CLIENTS, ROUNDS, DISPATCHED = 16, 5, 10, 8
 FIRST_TASK = {20: (10_000, 2_000), 345: (33_525, 14_604)}
@@ -49,10 +49,10 @@ class Bench:
         self.images, self.backbone, self.caching = images, images.backbone, caching
         self.steps = len(images.store) // BATCH
 
-    def rehearse(self, method: str, classes: int, **settings: Any) -> tuple[Rehearsal, Task]:
+    def timed_run(self, method: str, classes: int, **settings: Any) -> tuple[TimedRun, Task]:
         task = Task(tuple(range(classes)))
         settings = {"rounds": 2, "batch_size": BATCH} | settings
-        return Rehearsal(method, settings, self.images, [task], clients=1), task
+        return TimedRun(method, settings, self.images, [task], clients=1), task
 
     def batches(self, classes: int) -> Iterator[tuple[Tensor, Tensor]]:
         for rows in torch.arange(len(self.images.store)).split(BATCH):
@@ -60,11 +60,11 @@ class Bench:
             yield pixels, (rows % classes).to(self.backbone.device)
 
     def plain_duet(self, classes: int, stages: tuple[str, ...] = STAGES) -> Seconds:
-        rehearsal, task = self.rehearse("fedduet", classes)
-        client: Any = rehearsal.federation.method
+        timed_run, task = self.timed_run("fedduet", classes)
+        client: Any = timed_run.federation.method
         duet, names = plain.PlainDuet(client), client.names(task.classes)
         seconds: Seconds = defaultdict(float)
-        prompt = rehearsal.federation.server["pool"][:1].to(self.backbone.device)
+        prompt = timed_run.federation.server["pool"][:1].to(self.backbone.device)
         client.model.eval()
         with timed(seconds, "dispatch"):  # all the prompts cost the same
             dispatched = duet.dispatched(names, prompt).repeat(DISPATCHED, 1, 1)
@@ -85,25 +85,25 @@ class Bench:
         return seconds
 
     def our_duet(self, classes: int, trained: bool = True) -> Seconds:
-        rehearsal, task = self.rehearse("fedduet", classes)
+        timed_run, task = self.timed_run("fedduet", classes)
         seconds: Seconds = defaultdict(float)
         if trained:
-            parametric, semantic, _ = rehearsal.learn(task)
+            parametric, semantic, _ = timed_run.learn(task)
             seconds["parametric"] = parametric["steps"] / self.steps
             seconds["semantic"] = semantic["steps"] / self.steps
             seconds["fill"] = semantic["passes"] / self.steps
             seconds["round"] = (parametric["rest"] + semantic["rest"]) / 2
         else:
-            rehearsal.learn(task, rounds_done=2)
-        tested = rehearsal.test(task.classes)
+            timed_run.learn(task, rounds_done=2)
+        tested = timed_run.test(task.classes)
         return seconds | {
             "dispatch": tested["predictor"],
             "test": tested["predictions"] / self.steps,
         }
 
     def fedclip(self, classes: int) -> Pair:
-        rehearsal, task = self.rehearse("fedclip", classes)
-        method: Any = rehearsal.federation.method
+        timed_run, task = self.timed_run("fedclip", classes)
+        method: Any = timed_run.federation.method
         optimiser = torch.optim.Adam(method.attention.parameters())
         theirs: Seconds = defaultdict(float)
         text = method.template(task.classes)
@@ -117,7 +117,7 @@ class Bench:
                 optimiser.zero_grad()
         theirs["step"] /= self.steps
         self.images.features("image")
-        *_, last, _ = rehearsal.learn(task)
+        *_, last, _ = timed_run.learn(task)
         fill, step = self.caching["features"] / self.steps, last["steps"] / self.steps
         return theirs, defaultdict(float, fill=fill, step=step, round=last["rest"])
 
@@ -137,27 +137,33 @@ def at_345_classes(at_20: Seconds, at_100: Seconds) -> Seconds:
     return defaultdict(float, {n: s + factor * (at_100[n] - s) for n, s in at_20.items()})
 
 
-def whole_task(own: Seconds, classes: int) -> float:
+def whole_task(times: Seconds, classes: int) -> float:
     train, test = (count / BATCH for count in FIRST_TASK[classes])
-    steps = ROUNDS / 2 * (own["parametric"] + own["semantic"]) + own["fill"]
-    return train * steps + test * own["test"] + CLIENTS * (ROUNDS * own["round"] + own["dispatch"])
+    steps = ROUNDS / 2 * (times["parametric"] + times["semantic"]) + times["fill"]
+    return (
+        train * steps
+        + test * times["test"]
+        + CLIENTS * (ROUNDS * times["round"] + times["dispatch"])
+    )
 
 
-def fedclip_task(own: Seconds) -> float:
+def fedclip_task(times: Seconds) -> float:
     train, test = (count / BATCH for count in FIRST_TASK[20])
-    return (train + test) * own["fill"] + ROUNDS * (train * own["step"] + CLIENTS * own["round"])
+    return (train + test) * times["fill"] + ROUNDS * (
+        train * times["step"] + CLIENTS * times["round"]
+    )
 
 
 def memory(architecture: str, ours: bool) -> float:
     """MiB, in a new process. From the second step on, the optimiser's state counts too."""
-    with bench(architecture, steps=2) as own:
-        reset_peak_memory(own.backbone.device)
+    with bench(architecture, steps=2) as side:
+        reset_peak_memory(side.backbone.device)
         if ours:
-            rehearsal, task = own.rehearse("fedduet", 20, rounds=1)
-            rehearsal.learn(task)
-            return rehearsal.federation.peak_memory / 2**20  # the loop resets the peak as it goes
-        own.plain_duet(20, ("parametric",))
-        return peak_memory(own.backbone.device) / 2**20
+            timed_run, task = side.timed_run("fedduet", 20, rounds=1)
+            timed_run.learn(task)
+            return timed_run.federation.peak_memory / 2**20  # the loop resets the peak as it goes
+        side.plain_duet(20, ("parametric",))
+        return peak_memory(side.backbone.device) / 2**20
 
 
 def dry_run() -> float:
@@ -175,16 +181,16 @@ def measure(architecture: str, steps: int, repeats: int) -> dict[str, list[float
     rows = defaultdict(list)
 
     def add(case: str, pair: Pair, total: Callable[[Seconds], float]) -> None:
-        rows[case].append([total(own) for own in pair])
+        rows[case].append([total(side) for side in pair])
 
-    with bench(architecture, steps) as own:  # first calls load kernels and claim memory
-        own.plain_duet(20, ("parametric",))
+    with bench(architecture, steps) as side:  # first calls load kernels and claim memory
+        side.plain_duet(20, ("parametric",))
     for _ in range(repeats):
-        with bench(architecture, steps) as own:
-            small = own.plain_duet(20), own.our_duet(20)
-            wide = own.plain_duet(100), own.our_duet(100, trained=False)
-            large = at_345_classes(small[0], wide[0]), own.our_duet(345)
-            fedclip = own.fedclip(20)
+        with bench(architecture, steps) as side:
+            small = side.plain_duet(20), side.our_duet(20)
+            wide = side.plain_duet(100), side.our_duet(100, trained=False)
+            large = at_345_classes(small[0], wide[0]), side.our_duet(345)
+            fedclip = side.fedclip(20)
         add("parametric step, 20 classes", small, lambda s: s["parametric"])
         add("semantic step, features cached", small, lambda s: s["semantic"])
         add("test pass, 100 classes", wide, lambda s: s["dispatch"] + s["test"] * TEST_PASS / BATCH)
@@ -192,9 +198,9 @@ def measure(architecture: str, steps: int, repeats: int) -> dict[str, list[float
         add("whole task, 345 classes", large, lambda s: whole_task(s, 345))
         add("FedCLIP, 10 rounds and its cache", fedclip, fedclip_task)
         for name, pair in (("20", small), ("100", wide), ("345", large), ("FedCLIP", fedclip)):
-            shown = ({part: round(s, 3) for part, s in own.items() if s} for own in pair)
+            shown = ({part: round(s, 3) for part, s in side.items() if s} for side in pair)
             print("{}: plain {}, ours {}".format(name, *shown), file=sys.stderr)
-    return {case: list(map(median, zip(*own, strict=True))) for case, own in rows.items()}
+    return {case: list(map(median, zip(*side, strict=True))) for case, side in rows.items()}
 
 
 def main() -> None:

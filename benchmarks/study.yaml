@@ -1,4 +1,5 @@
-# The small-backbone study of docs/results.md, which also has its commands.
+# A check of all methods on real images that a CPU can afford. Its backbone is too small, and its
+# sample too biased, for any conclusion.
 preset: quick
 backbone: local-dir:../shared/models/mini-clip
 archives: ../shared/data

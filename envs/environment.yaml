@@ -6,12 +6,14 @@ dependencies:
   - python=3.11
   - pip
   - pip:
+      - cloudpickle==3.1.3
       - Jinja2==3.1.6
       - matplotlib==3.11.2
       - numpy==2.4.6
       - open_clip_torch==4.3.0
       - pandas==3.1.2
       - pillow==13.0.0
+      - platformdirs==4.16.0
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - requests==2.34.2

@@ -1,27 +1,24 @@
 """fedduet from Python: train one run, and apply a saved client's model. See docs/python.md."""
 
 import logging
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fedduet.errors import UserError
-from fedduet.federation.jobs import Models
-from fedduet.federation.record import Record
-from fedduet.own_methods import mount
+from fedduet.config.spelling import row_name
+from fedduet.core.errors import UserError
+from fedduet.paper.cell_specs import grid
 from fedduet.paper.measures import Stored
-from fedduet.paper.slots import grid
 from fedduet.paper.targets import Part
-from fedduet.plan import Plan
-from fedduet.repair import ensure, set_aside
-from fedduet.spelling import row_name
-from fedduet.worker import compute_with, local_threads
+from fedduet.pipeline.plan import Plan
+from fedduet.plugins.own_methods import import_method
+from fedduet.runs.jobs import Models
+from fedduet.runs.record import Record
+from fedduet.runs.repair import ensure, set_aside
 
 if TYPE_CHECKING:
-    from fedduet.evaluation.classifier import Classifier
+    from fedduet.runs.classifier import Classifier
 
 __all__ = ["Result", "UserError", "load_model", "train"]
 
@@ -59,34 +56,21 @@ def train(
     plan = Plan(given, folder := Path(results).expanduser())
     logging.getLogger(__name__).info(plan.banner())
     datasets = tuple(plan.listed_datasets[:1] or ["cifar100"])
-    row = row_name(method.strip())
+    row = row_name(method.strip(), plan.methods)
     run = plan.run(row, *grid(plan, Part("", datasets=datasets))[0], plan.config.seeds[0])
     set_aside([run], folder)
     models = []
-    with _restored_environment():
-        compute_with(plan.config.device, local_threads(plan.config), plan.config.compile)
-        if save:
-            first = ensure(Models(run=run), folder)
-            models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]
-        stored = Stored(run, ensure(run, folder))
+    if save:
+        import_method(run.method, run.user_code)  # so that `load_model` finds it in this process
+        first = ensure(Models(run=run), folder, plan.config.compute())
+        models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]
+    stored = Stored(run, ensure(run, folder, plan.config.compute()))
     steps = stored.accuracy.steps
     return Result(fmean(steps), steps[-1], steps, stored.record, stored.path, models)
 
 
 def load_model(path: Path | str, own_methods: Iterable[Path | str] | None = None) -> "Classifier":
     """A file that `train(save=True)` wrote. One of an own method needs that method's file."""
-    from fedduet.evaluation.classifier import Classifier  # imports torch
+    from fedduet.runs.classifier import Classifier  # imports torch
 
-    if own_methods is not None:
-        mount(map(Path, own_methods))
-    return Classifier(Path(path).expanduser())
-
-
-@contextmanager
-def _restored_environment() -> Iterator[None]:
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    return Classifier(Path(path).expanduser(), map(Path, own_methods or ()))

@@ -1,5 +1,3 @@
-import itertools
-import json
 import os
 import shutil
 from pathlib import Path
@@ -10,37 +8,12 @@ import torch
 
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
-from fedduet.own_methods import mount
-from fedduet.source_code import ROOT
-from tests.world import ARCHITECTURE, World, tiny_model
+from fedduet.core.source_code import ROOT
+from fedduet.testing.world import ARCHITECTURE, tiny_model
 
-# Tests run side by side, and more threads only slow the tiny models down.
-torch.set_num_threads(1)
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin
-
-
-def pytest_addoption(parser):
-    """These carry the arguments of `fedduet check`."""
-    parser.addoption("--method", type=Path, help="test only the method in this file")
-    parser.addoption("--public", default="", help="its clients' entries that may be sent")
-    parser.addoption("--learn-with", type=json.loads, default={}, help="its settings, as JSON")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
-    config.own_methods = mount(filter(None, [config.getoption("method")]))
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.own_methods:
-        methods = (getattr(item, "callspec", None) and item.callspec.params for item in items)
-        kept = [own and own.get("method") in config.own_methods for own in methods]
-        items[:] = itertools.compress(items, kept)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "user")
 
 
 def need(present, reason):
@@ -62,11 +35,6 @@ def pdflatex():
     present = shutil.which("pdflatex") and shutil.which("pdftotext")
     need(present, "needs pdflatex and pdftotext (Debian: texlive-latex-recommended, poppler-utils)")
     return ["pdflatex", "-interaction=nonstopmode", "-halt-on-error"]
-
-
-@pytest.fixture(scope="session")
-def world(tmp_path_factory):
-    return World(tmp_path_factory.mktemp("store"), tiny_model())
 
 
 @pytest.fixture(scope="session")

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from fedduet.core.seeds import derive
 from fedduet.data import store
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
 from fedduet.evaluation import jobs as inversion
-from fedduet.federation.record import ARRAYS, FORMAT, Count, Record
-from fedduet.seeds import derive
+from fedduet.runs.record import ARRAYS, FORMAT, Count, Record
 
 
 def finish(order, scores=None, only=lambda job: True):

@@ -7,9 +7,9 @@ import torch
 
 from fedduet.backbone.clip import tokenizer
 from fedduet.cli import main
-from fedduet.federation import checkpoint, train
-from fedduet.handover import as_json
-from fedduet.plan import Plan
+from fedduet.pipeline.job_json import as_json
+from fedduet.pipeline.plan import Plan
+from fedduet.runs import checkpoint, train
 
 # Slow steps, taken once for all the processes forked from this one.
 tokenizer()

@@ -8,13 +8,13 @@ import subprocess
 import sys
 import time
 
-from fedduet.source_code import ROOT
+from fedduet.core.source_code import ROOT
 
 TABLE = "results/table1.tex"
 
 
 def copy_project(folder):
-    for name in ("fedduet", "workflow", "profiles", "envs", "examples"):
+    for name in ("fedduet", "workflow", "profiles", "envs", "examples", "measured"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Snakefile", "config.yaml"):
         shutil.copy(ROOT / name, folder)

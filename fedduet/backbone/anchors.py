@@ -8,14 +8,15 @@ import torch
 
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.jobs import Anchors
-from fedduet.errors import UserError
-from fedduet.files import Format
-from fedduet.seeds import derive
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
+from fedduet.core.files import Format
+from fedduet.core.seeds import derive
 
 FORMAT = Format("fedduet-anchors", 1)
 
 
-def build(job: Anchors, results: Path) -> None:
+def build(job: Anchors, results: Path, compute: Compute = AUTO) -> None:
     backbone = Backbone.load(job.weights.output(results).parent, torch.device("cpu"))
     anchors = compute_anchors(backbone, job.clusters, job.seed)
     FORMAT.write_arrays(job.output(results), {"anchors": anchors})

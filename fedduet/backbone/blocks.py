@@ -95,7 +95,9 @@ def _attend(
     else:
         q, k, v = F.linear(x, weight, bias).chunk(3, dim=-1)
     if prefix:
-        k, v = (torch.cat([p.to(own.dtype), own], 1) for p, own in zip(prefix, (k, v), strict=True))
+        k, v = (
+            torch.cat([p.to(part.dtype), part], 1) for p, part in zip(prefix, (k, v), strict=True)
+        )
     visible = None
     if last and ends is not None:
         visible = (torch.arange(x.shape[1], device=x.device) <= ends[:, None])[:, None, None]

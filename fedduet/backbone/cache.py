@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedduet.errors import UserError, unknown
-from fedduet.files import Format, naming
+from fedduet.core.errors import UserError, unknown
+from fedduet.core.files import Format, naming
 
 FORMAT = Format("fedduet-features", 2)
 FLOAT = "<f4"

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedduet.backbone.blocks import NOTHING, Attached, block_step, compiled_step, run_blocks
-from fedduet.backbone.device import compiling, half_precision
+from fedduet.backbone.device import half_precision
 from fedduet.backbone.jobs import MixedPrecision
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 
 PHOTO = "a photo of a"
 """The project's fixed template: these words, the class name and a full stop."""
@@ -45,14 +45,18 @@ class Backbone:
     """
 
     def __init__(
-        self, model: Any, device: torch.device, mixed_precision: MixedPrecision = False
+        self,
+        model: Any,
+        device: torch.device,
+        mixed_precision: MixedPrecision = False,
+        compiled: bool = False,
     ) -> None:
         self.model = model.to(device).eval().requires_grad_(False)
         self.device = device
         self.precision = half_precision(device) if mixed_precision else torch.float32
         if mixed_precision == "always" and device.type == "cpu":
             self.precision = torch.bfloat16
-        self._step = compiled_step() if compiling() else block_step
+        self._step = compiled_step() if compiled else block_step
         self.preprocess: dict[str, Any] = model.visual.preprocess_cfg
         self.embed_dim: int = model.visual.output_dim
         self.image_width: int = model.visual.transformer.width
@@ -64,10 +68,14 @@ class Backbone:
 
     @classmethod
     def load(
-        cls, folder: Path, device: torch.device, mixed_precision: MixedPrecision = False
+        cls,
+        folder: Path,
+        device: torch.device,
+        mixed_precision: MixedPrecision = False,
+        compiled: bool = False,
     ) -> "Backbone":
         model = open_clip.create_model(f"local-dir:{folder}", require_pretrained=True)
-        return cls(model, device, mixed_precision)
+        return cls(model, device, mixed_precision, compiled)
 
     @property
     def scale(self) -> Tensor:

@@ -8,19 +8,20 @@ from pathlib import Path
 
 import torch
 
-from fedduet.errors import UserError
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
 
 VARIABLE = "FEDDUET_DEVICE"
 
 
-def choose_device() -> torch.device:
-    """The device in $FEDDUET_DEVICE: cpu, cuda, cuda:N, or auto for a GPU if there is one."""
-    wanted = os.environ.get(VARIABLE, "auto")
+def choose_device(compute: Compute = AUTO) -> torch.device:
+    """`auto` takes the device in $FEDDUET_DEVICE, or else a GPU if there is one."""
+    wanted = os.environ.get(VARIABLE, "auto") if compute.device == "auto" else compute.device
     if wanted == "auto":
         wanted = "cuda" if torch.cuda.is_available() else "cpu"
     if wanted.partition(":")[0] not in ("cpu", "cuda"):
-        raise UserError(f"{VARIABLE} is {wanted!r}. Set it to auto, cpu, cuda or cuda:N.")
-    device = torch.device(wanted)
+        raise UserError(f"the device is {wanted!r}. Set it to auto, cpu, cuda or cuda:N.")
+    device = torch.device(f"cuda:{compute.gpu}" if wanted == "cuda" else wanted)
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():
             raise UserError(f"device is {wanted}, but torch sees no such GPU. Set device=cpu.")
@@ -34,11 +35,6 @@ def half_precision(device: torch.device) -> torch.dtype:
         return torch.float32
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float16
-
-
-def compiling() -> bool:
-    """The `compile` key. Like the device it changes only rounding, and so is no field of a job."""
-    return os.environ.get("FEDDUET_COMPILE") == "1"
 
 
 def device_name(device: torch.device) -> str:

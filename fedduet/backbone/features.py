@@ -23,8 +23,9 @@ from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device
 from fedduet.backbone.jobs import Features
 from fedduet.backbone.pixels import Pixels
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
 from fedduet.data.store import Store
-from fedduet.errors import UserError
 
 __all__ = ["FORMAT", "build", "read_features", "write_features"]
 
@@ -46,9 +47,9 @@ class _Loaded(NamedTuple):
     pixels: Tensor | None
 
 
-def build(job: Features, results: Path) -> None:
+def build(job: Features, results: Path, compute: Compute = AUTO) -> None:
     folder = job.weights.output(results).parent
-    backbone = Backbone.load(folder, choose_device(), job.precision)
+    backbone = Backbone.load(folder, choose_device(compute), job.precision, compute.compile)
     manifest, store = job.output(results), Store(job.data.output(results))
     others = sorted(manifest.parent.parent.glob(f"*/{manifest.name}"))
     write_features(manifest, store, backbone, job.tower, [p for p in others if p != manifest])

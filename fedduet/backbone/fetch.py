@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 from fedduet.backbone.folder import folder_checksum
 from fedduet.backbone.jobs import CONFIG, WEIGHTS, Weights
 from fedduet.backbone.tags import fault
-from fedduet.errors import UserError
-from fedduet.files import atomic, write_text
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
+from fedduet.core.files import atomic, write_text
 
 
-def build(job: Weights, results: Path) -> None:
+def build(job: Weights, results: Path, compute: Compute = AUTO) -> None:
     scheme, _, rest = job.source.partition(":")
     name, tag = (job.source, None) if scheme in ("local-dir", "hf-hub") else (scheme, rest)
     if tag is not None and (problem := fault(name, tag)):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedduet.backbone.jobs import CONFIG, WEIGHTS
-from fedduet.errors import UserError
-from fedduet.files import sha256
+from fedduet.core.errors import UserError
+from fedduet.core.files import sha256
 
 STANDARD = (
     WEIGHTS, "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin",

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from fedduet.core.job import Job
 from fedduet.data.jobs import Data
-from fedduet.job import Job
 
 CONFIG = "open_clip_config.json"
 WEIGHTS = "open_clip_model.safetensors"

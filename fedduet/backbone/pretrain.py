@@ -17,8 +17,9 @@ from torch import Tensor
 from fedduet.backbone.clip import PHOTO, Backbone
 from fedduet.backbone.fetch import save
 from fedduet.backbone.jobs import DemoWeights
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.seeds import derive
 from fedduet.data.sources.digits import CLASSES, compose
-from fedduet.seeds import derive
 
 ARCHITECTURE: dict[str, Any] = {
     "embed_dim": 32,
@@ -48,7 +49,7 @@ NUMBERS_PER_STEP, IMAGES_PER_NUMBER, GLYPHS_PER_DIGIT = 32, 2, 400
 LOGIT_SCALE = 20.0
 
 
-def build(job: DemoWeights, results: Path) -> None:
+def build(job: DemoWeights, results: Path, compute: Compute = AUTO) -> None:
     save(job.output(results).parent, pretrain(job.steps), ARCHITECTURE, PREPROCESS)
 
 

@@ -8,12 +8,13 @@ import torch
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.fetch import save
 from fedduet.backbone.jobs import Pruned
-from fedduet.errors import UserError
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
 
 EACH_END = 2
 
 
-def build(job: Pruned, results: Path) -> None:
+def build(job: Pruned, results: Path, compute: Compute = AUTO) -> None:
     whole = job.whole.output(results)
     model = Backbone.load(whole.parent, torch.device("cpu")).model
     config = json.loads(whole.read_bytes())["model_cfg"]

@@ -4,7 +4,7 @@ import sys
 
 import open_clip
 
-from fedduet.errors import unknown
+from fedduet.core.errors import unknown
 
 
 def fault(name: str, tag: str) -> str | None:

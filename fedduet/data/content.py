@@ -9,9 +9,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from fedduet.core.files import remembered, sha256_of_all
 from fedduet.data.source import PACKAGE, Contents
 from fedduet.data.tars import files_below
-from fedduet.files import remembered, sha256_of_all
 
 
 def content_digest(contents: Contents) -> str:
@@ -35,7 +35,7 @@ def folder_digest(folder: Path) -> str:
     return hashlib.sha256(ascii([list(files), sha256_of_all(files.values())]).encode()).hexdigest()
 
 
-def copy_digest(name: str, folder: Path, results: Path) -> str:
+def copy_digest(name: str, folder: Path) -> str:
     """The `content_digest` of an unpacked copy, remembered until one of its files changes."""
 
     def compute() -> str:
@@ -44,4 +44,4 @@ def copy_digest(name: str, folder: Path, results: Path) -> str:
             return content_digest(contents)
 
     files = files_below(folder).values()
-    return remembered(results / "store" / "checksums", files, "content", compute)
+    return remembered(files, "content", compute)

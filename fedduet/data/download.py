@@ -6,16 +6,17 @@ from pathlib import Path
 
 import requests
 
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
+from fedduet.core.files import naming, sha256
 from fedduet.data.jobs import Archive
-from fedduet.errors import UserError
-from fedduet.files import naming, sha256
 
 log = logging.getLogger(__name__)
 PAUSES = (2.0, 10.0)
 """Seconds before each further pass over the mirrors. A pass that gains ground is not counted."""
 
 
-def build(job: Archive, results: Path) -> None:
+def build(job: Archive, results: Path, compute: Compute = AUTO) -> None:
     target = job.output(results)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(target.name + ".part")

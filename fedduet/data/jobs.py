@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
-from fedduet.job import Job
-from fedduet.values import Value
+from fedduet.core.job import Job
+from fedduet.core.values import Value
 
 SITES = "sites"
 """The partition that an own dataset's `client` column gives."""

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -125,7 +125,9 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _columns(line: list[str]) -> dict[str, int]:
     keys = list(map(_key, line))
-    found = {name: [keys.index(h) for h in own if h in keys] for name, own in COLUMNS.items()}
+    found = {
+        name: [keys.index(h) for h in spellings if h in keys] for name, spellings in COLUMNS.items()
+    }
     return {name: places[0] for name, places in found.items() if places}
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedduet.core.errors import UserError
+from fedduet.core.files import sha256_of_all
+from fedduet.core.seeds import derive
 from fedduet.data.jobs import Own
 from fedduet.data.listing import Row, folded, read_rows
 from fedduet.data.source import Contents, Entry
-from fedduet.errors import UserError
-from fedduet.files import sha256_of_all
-from fedduet.seeds import derive
 
 TEST_SHARE = 0.2
 """Of each class, where the dataset names no split."""
@@ -102,7 +102,7 @@ def _with_splits(rows: list[Row]) -> list[Row]:
     for row in rows:
         groups[folded(row.domain), folded(row.label)].append(row)
     tested = set()
-    for group, own in groups.items():
-        count = max(1, round(TEST_SHARE * len(own))) if own[1:] else 0
-        tested |= {own[i] for i in derive("split", *group).permutation(len(own))[:count]}
+    for group, members in groups.items():
+        count = max(1, round(TEST_SHARE * len(members))) if members[1:] else 0
+        tested |= {members[i] for i in derive("split", *group).permutation(len(members))[:count]}
     return [row._replace(split="test" if row in tested else "train") for row in rows]

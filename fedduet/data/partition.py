@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.files import Format
+from fedduet.core.seeds import derive
 from fedduet.data.jobs import SITES, Partition, concentration
 from fedduet.data.store import Store
 from fedduet.data.stream import Task
-from fedduet.files import Format
-from fedduet.seeds import derive
 
 FORMAT = Format("fedduet-partition", 1)
 
@@ -39,7 +40,7 @@ def stream_of(job: Partition, store: Store) -> list[Task]:
     return store.tasks(job.tasks, job.class_order, job.initial_classes)
 
 
-def build(job: Partition, results: Path) -> None:
+def build(job: Partition, results: Path, compute: Compute = AUTO) -> None:
     store = Store(job.data.output(results))
     owners = np.full(len(store), -1)
     for task in stream_of(job, store):

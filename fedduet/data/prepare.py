@@ -16,14 +16,15 @@ from pathlib import Path
 
 import numpy as np
 
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
+from fedduet.core.files import sha256
+from fedduet.core.seeds import derive
 from fedduet.data.content import content_digest, copy_digest, folder_digest
 from fedduet.data.jobs import Data, Sample
 from fedduet.data.source import Contents, Entry, Source, source_of
 from fedduet.data.store import Store, write_split, write_store
 from fedduet.data.tars import refuse_escapes
-from fedduet.errors import UserError
-from fedduet.files import sha256
-from fedduet.seeds import derive
 
 log = logging.getLogger(__name__)
 MALFORMED = (
@@ -38,7 +39,7 @@ MALFORMED = (
 )
 
 
-def build(job: Data, results: Path) -> None:
+def build(job: Data, results: Path, compute: Compute = AUTO) -> None:
     if job.whole:
         _split(job, job.whole.output(results), job.output(results))
         return
@@ -46,7 +47,7 @@ def build(job: Data, results: Path) -> None:
     paths = [archive.output(results) for archive in job.archives]
     official = [a.sha256 for a in job.archives] == [a.sha256 for a in source.archives]
     for archive, path in zip(job.archives, paths, strict=True):
-        if path.is_dir() and official and copy_digest(job.name, path, results) == source.content:
+        if path.is_dir() and official and copy_digest(job.name, path) == source.content:
             continue
         found = folder_digest(path) if path.is_dir() else sha256(path)
         if found != archive.sha256:
@@ -67,7 +68,7 @@ def build(job: Data, results: Path) -> None:
                 *select(contents, job),
                 side=source.side,
                 upright=bool(job.own),
-                threads=int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1)),
+                threads=compute.threads or os.cpu_count() or 1,
                 label=source.label,
                 stream=source.stream,
                 official=official,
@@ -108,11 +109,11 @@ def select(contents: Contents, job: Data) -> tuple[list[Entry], list[Entry]]:
     train = _capped(contents.train, job.train_per_class, job.sample)
     test = {} if job.validation else _capped(contents.test, job.test_per_class, job.sample)
     if job.validation:
-        for group, own in train.items():
-            order = derive("validation", *group).permutation(len(own))
-            cut = round(job.validation * len(own))
+        for group, entries in train.items():
+            order = derive("validation", *group).permutation(len(entries))
+            cut = round(job.validation * len(entries))
             train[group], test[group] = (
-                [own[i] for i in sorted(p)] for p in (order[cut:], order[:cut])
+                [entries[i] for i in sorted(p)] for p in (order[cut:], order[:cut])
             )
     kept, scored = ([e for group in sorted(split) for e in split[group]] for split in (train, test))
 
@@ -144,4 +145,4 @@ def _capped(
     groups = defaultdict(list)
     for entry in sorted(entries, key=rank):
         groups[entry.part, entry.label].append(entry)
-    return {group: sorted(own[:cap], key=lambda e: e.name) for group, own in groups.items()}
+    return {group: sorted(members[:cap], key=lambda e: e.name) for group, members in groups.items()}

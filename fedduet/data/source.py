@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fedduet.core.errors import UserError, unknown
+from fedduet.core.source_code import submodules
 from fedduet.data.jobs import Archive, Data
 from fedduet.data.stream import Stream
 from fedduet.data.tars import Members
-from fedduet.errors import UserError, unknown
-from fedduet.source_code import submodules
 
 PACKAGE = "fedduet.data.sources"
 PHOTO_SIDE = 224

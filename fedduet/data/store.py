@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fedduet.core.errors import UserError
+from fedduet.core.files import Format, atomic
 from fedduet.data.source import Entry
 from fedduet.data.stream import Task, class_incremental, reordered, sequence
-from fedduet.errors import UserError
-from fedduet.files import Format, atomic
 
 FORMAT = Format("fedduet-images", 2)
 IN_FLIGHT = 256
@@ -129,9 +129,9 @@ def _write_index(manifest: Path, index: dict[str, Any], facts: dict[str, Any]) -
     FORMAT.write_arrays(manifest.with_name("index.npz"), index)
     labels, parts, is_test = index["labels"], index["parts"], index["is_test"]
 
-    def sizes(own: Any) -> dict[str, int]:
-        tested = is_test[own]
-        counts = (len(np.unique(labels[own])), (~tested).sum(), tested.sum())
+    def sizes(rows: Any) -> dict[str, int]:
+        tested = is_test[rows]
+        counts = (len(np.unique(labels[rows])), (~tested).sum(), tested.sum())
         return dict(zip(("n_classes", "n_train", "n_test"), map(int, counts), strict=True))
 
     by_part = [sizes(parts == part) for part in range(parts.max() + 1)]

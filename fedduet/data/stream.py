@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 
 Classes = tuple[int, ...]
 Stream = Literal["class", "domain", "task"]

@@ -6,16 +6,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from fedduet.core.errors import UserError
+from fedduet.core.seeds import derive
 from fedduet.data.partition import apportion
 from fedduet.data.stream import Classes, Task
-from fedduet.errors import UserError
+from fedduet.evaluation.counts import Count, Protocol
 from fedduet.evaluation.tallies import Inspection, Retrieval, Scores
 from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
-from fedduet.federation.jobs import Protocol
 from fedduet.federation.method import Predictor
-from fedduet.federation.record import Count
 from fedduet.federation.settings import About
-from fedduet.seeds import derive
 
 Predictors = Callable[[int, Classes], Predictor]
 """From a client and the candidate classes to its classifier."""
@@ -30,12 +29,12 @@ def deal(
     shares = np.zeros((clients, len(labels)), dtype=bool)
     dealt = 0
     for label in np.unique(labels).tolist():
-        own = labels == label
-        rows = derive(seed, "deal", label).permutation(np.flatnonzero(own & (owners < 0)))
+        of_class = labels == label
+        rows = derive(seed, "deal", label).permutation(np.flatnonzero(of_class & (owners < 0)))
         if protocol == "full":
             shares[:, rows] = True
         elif protocol == "matched":
-            trained = np.bincount(owners[own & (owners >= 0)], minlength=clients)
+            trained = np.bincount(owners[of_class & (owners >= 0)], minlength=clients)
             shares[apportion(len(rows), trained), rows] = True
         else:  # each class starts where the last stopped, so remainders favour no client
             shares[(dealt + np.arange(len(rows))) % clients, rows] = True
@@ -76,8 +75,8 @@ class Evaluator:
         for index in range(task.index + 1):
             scored = shares & (origins == index)
             self.counts += [
-                Count(step=task.index, task=index, client=c, correct=right.sum(), total=own.sum())
-                for c, (own, right) in enumerate(zip(scored, scored & correct, strict=True))
+                Count(step=task.index, task=index, client=c, correct=right.sum(), total=share.sum())
+                for c, (share, right) in enumerate(zip(scored, scored & correct, strict=True))
             ]
         return 100 * float(correct[shares].mean())
 
@@ -111,10 +110,10 @@ class Evaluator:
         personal = self.about.personal or task.stream == "task"
         for classes, included in exams:
             for clients in [[client] for client in everyone] if personal else [list(everyone)]:
-                if not len(own := np.flatnonzero(shares[clients].any(axis=0) & included)):
+                if not len(wanted := np.flatnonzero(shares[clients].any(axis=0) & included)):
                     continue
                 predict = predictors(clients[0], classes)
-                for places in np.split(own, range(CHUNK, len(own), CHUNK)):
+                for places in np.split(wanted, range(CHUNK, len(wanted), CHUNK)):
                     scores = self._predict(predict, rows[places], classes)
                     for client in clients:
                         if (dealt := shares[client, places]).any():

@@ -14,16 +14,19 @@ from torch import Tensor
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device
 from fedduet.backbone.pixels import Pixels
+from fedduet.core.compute import AUTO, Compute
 from fedduet.data.store import Store
 from fedduet.evaluation.jobs import FORMAT, Inversion
 from fedduet.federation.loop import seeded
-from fedduet.methods.fedduet.orchestrator import summarise
+from fedduet.federation.summaries import summarise
 
 RATE, SMOOTHNESS, SIZE = 0.02, 0.05, 0.01
 
 
-def build(job: Inversion, results: Path) -> None:
-    backbone = Backbone.load(job.weights.output(results).parent, choose_device())
+def build(job: Inversion, results: Path, compute: Compute = AUTO) -> None:
+    backbone = Backbone.load(
+        job.weights.output(results).parent, choose_device(compute), False, compute.compile
+    )
     store = Store(job.data.output(results))
     pixels, largest = Pixels(store, backbone), max(batch for batch, _ in job.attacks)
     with seeded(backbone.device, job.seed, "inversion") as rng:

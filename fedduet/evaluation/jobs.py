@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import NonNegativeInt
 
 from fedduet.backbone.jobs import DemoWeights, Weights
+from fedduet.core.files import Format
+from fedduet.core.job import Job
 from fedduet.data.jobs import Data
-from fedduet.files import Format
-from fedduet.job import Job
 
 FORMAT = Format("fedduet-inversion", 1)
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from fedduet.federation.record import Count
+from fedduet.evaluation.counts import Count
 
 
 class Accuracy:
@@ -57,14 +57,16 @@ def accuracies(counts: Iterable[Count], pooled: bool = True) -> dict[str, float]
 
 def recall(ranks: np.ndarray, k: int) -> float:
     """Eq. 11 in per cent, from histograms [clients, ranks], as a mean over the clients."""
-    return _mean(100 * own[:k].sum() / own.sum() for own in ranks if own.any())
+    return _mean(
+        100 * histogram[:k].sum() / histogram.sum() for histogram in ranks if histogram.any()
+    )
 
 
 def similarities(sums: Mapping[str, np.ndarray]) -> tuple[float, float]:
     """Eq. 12's two terms, as means over the clients: of matched pairs, and of all other pairs."""
-    own = (sizes := sums["image_to_text"].sum(axis=1)) > 1
-    n, matched = sizes[own], sums["matched_sum"][own]
-    return _mean(matched / n), _mean((all_pairs(sums)[own] - matched) / (n * (n - 1)))
+    paired = (sizes := sums["image_to_text"].sum(axis=1)) > 1
+    n, matched = sizes[paired], sums["matched_sum"][paired]
+    return _mean(matched / n), _mean((all_pairs(sums)[paired] - matched) / (n * (n - 1)))
 
 
 def all_pairs(sums: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fedduet.backbone.device import peak_memory, reset_peak_memory
+from fedduet.core.seeds import derive
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Examples, Images
 from fedduet.federation.link import Link, Tap, size
@@ -16,7 +17,6 @@ from fedduet.federation.method import Exchange, Method, Predictor, Setup, Turn
 from fedduet.federation.settings import MethodSettings
 from fedduet.federation.state import Message, State
 from fedduet.federation.uploads import Uploads
-from fedduet.seeds import derive
 
 
 @contextmanager
@@ -46,6 +46,7 @@ class Federation:
         tap: Tap | None = None,
     ) -> None:
         self.settings, self.seed, self.device = settings, seed, setup.backbone.device
+        self.schedule = settings.loop_schedule()
         with seeded(self.device, seed, "start"):
             self.method = kind(settings, setup)
             self.server: State = self.method.start()
@@ -123,9 +124,11 @@ class Federation:
         rows = images.store.task_rows(task, test=False)
         position = np.zeros(len(images.store.classes), dtype=np.int64)
         position[list(task.classes)] = range(len(task.classes))
-        augment = getattr(self.settings, "random_crop", False)
+        augment = self.schedule.random_crop
         parts = (rows[owners[rows] == client] for client in range(len(self.clients)))
-        return [Examples(images, own, position[images.store.labels[own]], augment) for own in parts]
+        return [
+            Examples(images, part, position[images.store.labels[part]], augment) for part in parts
+        ]
 
     def _exchange(
         self,
@@ -164,12 +167,12 @@ class Federation:
                 "clients": sorted(clients),
                 "bytes_down": self._bytes.pop("down", 0),
                 "bytes_up": self._bytes.pop("up", 0),
-                "notes": {str(client): own for client, own in sorted(notes.items()) if own},
+                "notes": {str(client): noted for client, noted in sorted(notes.items()) if noted},
             }
         )
 
     def _sample(self, present: list[int], task: Task, round_: int) -> list[int]:
-        count = max(1, round(getattr(self.settings, "participation", 1) * len(present)))
+        count = max(1, round(self.schedule.participation * len(present)))
         rng = derive(self.seed, task.index, round_, "participants")
         chosen = rng.permutation(sorted(present))[:count]
         return [client for client in present if client in chosen]

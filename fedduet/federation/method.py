@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedduet.backbone.clip import PHOTO, Backbone, Names
+from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes, Stream, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.settings import MethodSettings
@@ -84,7 +85,15 @@ class Method(Generic[S]):
 
     @property
     def rounds(self) -> int:
-        return getattr(self.settings, "rounds", 0)
+        """Per task. A method without that setting fixes their number here."""
+        if (rounds := self.settings.loop_schedule().rounds) is not None:
+            return rounds
+        if type(self).train is not Method.train:
+            raise UserError(
+                f"{type(self).__name__} defines `train`, but no number of rounds. Give the class "
+                "`rounds = 1`, or its Settings a field `rounds`, as TrainSettings has."
+            )
+        return 0
 
     def start(self) -> State:
         """Server: its first state. A client's first state is empty."""

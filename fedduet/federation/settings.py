@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedduet.values import Value
+from fedduet.core.values import Value
 
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -47,11 +47,22 @@ class AsBefore:
     value: Any
 
 
+class Schedule(NamedTuple):
+    """The settings that the loop reads. A method's `Settings` may declare any of them."""
+
+    rounds: int | None = None
+    participation: float = 1
+    random_crop: bool = False
+
+
 class MethodSettings(Value):
     """All of a method's settings are in its run key, so it declares only those that it reads."""
 
     paper_optimiser: ClassVar[Mapping[str, Any]] = {}
     """The values that `optimisers: paper` puts in place of the defaults."""
+
+    def loop_schedule(self) -> Schedule:
+        return Schedule(**{name: value for name, value in self if name in Schedule._fields})
 
     def as_before(self) -> tuple[str, ...]:
         """The added settings that stand at the value which changes nothing."""

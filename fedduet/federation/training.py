@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedduet.backbone.clip import Backbone
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Turn
 from fedduet.federation.settings import TrainSettings

@@ -1,6 +1,6 @@
 """Tiny runs of whichever fedduet is on Python's path: python probe.py REQUEST.json.
 
-Older releases run this file too, so it uses only what all of them have.
+Older releases run this file too, so it uses only what all of them have, by its first names.
 """
 
 import json
@@ -95,10 +95,11 @@ class Probe:
         if unit.startswith("methods."):
             method = unit.removeprefix("methods.")
             yield from ((name, {"keys": keys}) for name, keys in KEYS.items())
-            for variant in import_module("fedduet.registry").declaration(method).about.variants:
+            known = getattr(self.plan({}), "methods", import_module("fedduet.registry"))
+            for variant in known.declaration(method).about.variants:
                 yield variant, {"variant": f":{variant}"}
             targets = import_module("fedduet.paper.experiments").TARGETS.values()
-            for arm in (arm for own in targets for part in own.parts for arm in part.arms):
+            for arm in (arm for target in targets for part in target.parts for arm in part.arms):
                 if arm.row == method and any(isinstance(v, str) for v in arm.settings.values()):
                     yield arm.variant, {"swept": dict(arm.settings)}
 
@@ -108,12 +109,11 @@ class Probe:
             job = self.job("methods.zeroshot" if unit == "library" else unit, {})
         except self.refusal:
             return None
-        modules = (
-            (job.builder, "fedduet.federation.training") if unit == "library" else job.modules()
-        )
-        if not hasattr(job, "identity_of"):
+        loop = job.builder, "fedduet.federation.training"
+        modules = loop if unit == "library" else job.modules()
+        if not hasattr(job, "unit"):  # the first release
             return import_module("fedduet.source_code").fingerprint(*modules)
-        return job.identity_of(*modules)
+        return type(job.unit)(modules).identity if unit == "library" else job.unit.identity
 
     def outcome(self, unit: str, case: Mapping[str, Any]) -> Arrays:
         job = self.job(unit, case)
@@ -122,7 +122,7 @@ class Probe:
         path = job.ensure(self.results)
         if path.suffix == ".npz":
             stamp = ("format", "version", "facts")
-            return {name: own for name, own in np.load(path).items() if name not in stamp}
+            return {name: array for name, array in np.load(path).items() if name not in stamp}
         if unit == "features":
             read = import_module("fedduet.backbone.features").read_features
             return {name: read(path, name) for name in json.loads(path.read_bytes())["widths"]}
@@ -166,7 +166,7 @@ class Probe:
                 found |= {f"client {client}'s {name} {at}": v for name, v in notes.items()}
         found["counts"] = [list(count.values()) for count in record["counts"]]
         kept = np.load(path.with_name("arrays.npz")).items()
-        return found | {name: own for name, own in kept if name not in ("format", "version")}
+        return found | {name: array for name, array in kept if name not in ("format", "version")}
 
 
 def write_model(folder: Path) -> None:
@@ -185,7 +185,7 @@ def main(request: dict[str, Any]) -> None:
     out = Path(request["out"])
     probe = Probe(request["own_methods"], out / "results")
     if "cases" not in request:
-        known = {unit: own for unit in request["units"] if (own := probe.identity(unit))}
+        known = {unit: code for unit in request["units"] if (code := probe.identity(unit))}
         cases = {unit: probe.cases(unit) for unit in known if unit != "library"}
         (out / "units.json").write_text(json.dumps({"identities": known, "cases": cases}))
         return

@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from fedduet.errors import UserError
-from fedduet.names import slug
-from fedduet.own_methods import method_files
-from fedduet.registry import declaration
-from fedduet.source_code import ROOT
+from fedduet.core.errors import UserError
+from fedduet.core.names import slug
+from fedduet.core.source_code import ROOT
+from fedduet.plugins.registry import Methods
 from fedduet.testing import archives
 
 PRESET = {
@@ -62,8 +61,9 @@ def git(*arguments: str, cwd: Path = ROOT) -> bytes:
 class Bench:
     """A temporary folder with tiny inputs, in which versions are unpacked and run."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.now = folder, Version("now", ROOT, method_files())
+    def __init__(self, folder: Path, methods: Methods) -> None:
+        self.folder, self._methods = folder, methods
+        self.now = Version("now", ROOT, list(methods.files.values()))
         (presets := folder / "workflow" / "presets").mkdir(parents=True)
         (presets / "tiny.yaml").write_text(yaml.dump(PRESET))
         archives.own_data(folder)
@@ -73,8 +73,8 @@ class Bench:
 
     def saved(self, path: Path) -> Version:
         root = self._unpack(path.read_bytes())
-        own = [root / name for name in json.loads((root / "own.json").read_bytes())]
-        return self._with_data_files(Version(f"the code saved in {path}", root, own))
+        methods = [root / name for name in json.loads((root / "own.json").read_bytes())]
+        return self._with_data_files(Version(f"the code saved in {path}", root, methods))
 
     def revision(self, name: str, repository: Path = ROOT) -> Version:
         """A git revision or a folder. Without a `fedduet` in it, only the user's methods count."""
@@ -85,8 +85,10 @@ class Bench:
         else:
             raise UserError(f"{name} is neither a folder nor a revision in {repository}.")
         places = (os.path.relpath(path, repository) for path in self.now.own_methods)
-        own = [root / place for place in places if ".." not in place and (root / place).exists()]
-        return Version(name, root if (root / "fedduet").is_dir() else ROOT, own)
+        methods = [
+            root / place for place in places if ".." not in place and (root / place).exists()
+        ]
+        return Version(name, root if (root / "fedduet").is_dir() else ROOT, methods)
 
     def describe(self, version: Version, units: Iterable[str]) -> Described:
         out = self._probe(version, units=list(units))
@@ -137,7 +139,7 @@ class Bench:
         """They are in a run's key by their content, so both versions read the present ones."""
         present = {path.name: path for path in self.now.own_methods}
         for path in (path for path in version.own_methods if path.name in present):
-            for name in declaration(slug(path.stem)).about.files:
+            for name in self._methods.declaration(slug(path.stem)).about.files:
                 if (copy := (path.parent / name).resolve()).is_relative_to(self.folder.resolve()):
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(present[path.name].parent / name, copy)

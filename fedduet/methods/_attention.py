@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 
 
 class ExpertAttention(nn.Module):

@@ -1,4 +1,4 @@
-"""Fed-CPrompt (Bagwe et al., "Fed-CPrompt: Contrastive Prompt for Rehearsal-Free Federated
+"""Fed-CPrompt (Bagwe et al., "Fed-CPrompt: Contrastive Prompt for TimedRun-Free Federated
 Continual Learning", 2023): each task trains its own components of key and value prefixes in the
 first image blocks, under a loss that holds features near the global model's and away from the
 previous task's. That loss lets the features move only slowly, so a linear head does most of the
@@ -15,8 +15,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fedduet.backbone.blocks import Attached
+from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes
-from fedduet.errors import UserError
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
 from fedduet.federation.settings import About, TrainSettings
@@ -89,7 +89,9 @@ class FedCPrompt(Method[Settings]):
             sets.append(
                 new_components(len(self.blocks), count, tokens, self.backbone.image_width, sets)
             )
-        server = {f"{t}/{part}": own[part] for t, own in enumerate(sets) for part in PARTS}
+        server = {
+            f"{t}/{part}": components[part] for t, components in enumerate(sets) for part in PARTS
+        }
         return server | {"head": torch.zeros(len(self.setup.classes), self.backbone.embed_dim)}
 
     def send(self, server: State, turn: Turn) -> Message:

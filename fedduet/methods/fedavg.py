@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from fedduet.backbone.clip import Backbone
+from fedduet.backbone.clip import Backbone, Names
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
@@ -62,8 +62,11 @@ class Towers(nn.Module):
         text = self.texts(classes)
         return Prediction(self.backbone.logits(image, text), image, text)
 
-    def forward(self, pixels: Tensor, classes: Classes) -> Tensor:
-        return self.classify(self.backbone.image(pixels), classes).logits
+    def forward(self, pixels: Tensor, classes: Classes | Names) -> Tensor:
+        backbone, image = self.backbone, self.backbone.image(pixels)
+        if isinstance(classes, Names):  # they are tokenised already, so no template applies
+            return backbone.logits(image, backbone.text(backbone.words(WORDS), classes))
+        return self.classify(image, classes).logits
 
 
 class LinearHead(nn.Module):
@@ -74,7 +77,7 @@ class LinearHead(nn.Module):
         self.backbone, self.visual = backbone, backbone.model.visual.requires_grad_(True)
         self.weight = nn.Parameter(torch.zeros(classes, backbone.embed_dim, device=backbone.device))
         self.bias = nn.Parameter(torch.zeros(classes, device=backbone.device))
-        self._rows = cache(lambda own: torch.tensor(own, device=backbone.device))
+        self._rows = cache(lambda labels: torch.tensor(labels, device=backbone.device))
 
     def classify(self, image: Tensor, classes: Classes) -> Prediction:
         weight, bias = self.weight[self._rows(classes)], self.bias[self._rows(classes)]

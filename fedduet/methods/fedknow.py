@@ -96,8 +96,10 @@ class FedKNOW(Generating[Settings]):
 
     def teachers(self, client: State, task: Task) -> list[tuple[State, list[Classes]]]:
         """Each teacher's weights, with the groups of classes that it speaks for."""
-        own = [(within(f"teacher/{i}", client), [classes]) for i, classes in enumerate(task.past)]
-        latest = [teacher for teacher in own if teacher[0]][-self.settings.teachers :]
+        stored = [
+            (within(f"teacher/{i}", client), [classes]) for i, classes in enumerate(task.past)
+        ]
+        latest = [teacher for teacher in stored if teacher[0]][-self.settings.teachers :]
         everything = (within("start", client), list(dict.fromkeys(task.past)))
         return [(to_device(w, self.device), groups) for w, groups in [everything, *latest]]
 
@@ -123,10 +125,14 @@ class FedKNOW(Generating[Settings]):
         conflicts: list[Tensor] = []
 
         def adjust(batch: Batch) -> None:
-            own = [p.grad for p in parameters if p.grad is not None]
+            current = [p.grad for p in parameters if p.grad is not None]
             references = self.references(batch, teachers)
-            flat, conflict = project(parameters_to_vector(own), references, self.settings.margin)
-            for gradient, part in zip(own, flat.split([g.numel() for g in own]), strict=True):
+            flat, conflict = project(
+                parameters_to_vector(current), references, self.settings.margin
+            )
+            for gradient, part in zip(
+                current, flat.split([g.numel() for g in current]), strict=True
+            ):
                 gradient.copy_(part.view_as(gradient))
             conflicts.append(conflict)
 

@@ -101,7 +101,9 @@ class FedWeIT(Generating[Settings]):
         for name, layer in self.layers.items():
             packed = {j: within(f"knowledge/{name}/{j}", client) for j in range(self.setup.clients)}
             layer.knowledge = {
-                j: unpack(own, layer.base.shape).to(self.device) for j, own in packed.items() if own
+                j: unpack(entries, layer.base.shape).to(self.device)
+                for j, entries in packed.items()
+                if entries
             }
 
     def generator_weights(self, threshold: float = 0) -> State:

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes
-from fedduet.errors import UserError
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Exchange, Prediction, Predictor, Setup, Turn
 from fedduet.federation.settings import About, BelowOne
@@ -125,8 +125,8 @@ class MoAFCL(Generating[Settings]):
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:
         chosen = {client: self.adapter_of(server, client) for client in replies}
         for adapter in dict.fromkeys(chosen.values()):
-            own = [reply for client, reply in replies.items() if chosen[client] == adapter]
-            server.update(under(adapter, average(own)))
+            assigned = [reply for client, reply in replies.items() if chosen[client] == adapter]
+            server.update(under(adapter, average(assigned)))
 
     def closing(self) -> list[Exchange]:
         return [Exchange("gate", self.sample, merge=self.train_gate)]

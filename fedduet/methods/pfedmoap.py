@@ -72,9 +72,9 @@ class PFedMoAP(Method[Settings]):
 
     def send(self, server: State, turn: Turn) -> Message:
         peers = within("pool", server)
-        if (own := peers.pop(str(turn.client), None)) is None:
+        if (uploaded := peers.pop(str(turn.client), None)) is None:
             return self.deploy(server, turn)
-        nearest = sorted(peers, key=lambda peer: float(torch.dist(peers[peer], own)))
+        nearest = sorted(peers, key=lambda peer: float(torch.dist(peers[peer], uploaded)))
         experts = {peer: peers[peer] for peer in nearest[: self.settings.experts]}
         return {**self.deploy(server, turn), **under("expert", experts)}
 

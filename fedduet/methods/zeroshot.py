@@ -1,7 +1,7 @@
 """Zero-shot CLIP (Radford et al., "Learning Transferable Visual Models From Natural Language
 Supervision", ICML 2021): no training and no traffic. A method below this row has done harm.
 
-Departure: one template, "a photo of a NAME.", and no ensemble of them.
+Departure: one template, "a photo of a NAME.", unless the `template` key gives others.
 """
 
 from fedduet.data.stream import Classes

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedduet.config import Config, load_config
+from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
-from fedduet.federation.jobs import Run
-from fedduet.job import Job
+from fedduet.paper.cell_specs import reading
 from fedduet.paper.measures import Results
-from fedduet.paper.order import Section
-from fedduet.paper.slots import reading
+from fedduet.paper.output import Section
 from fedduet.paper.targets import READINGS
-from fedduet.registry import row_label
+from fedduet.runs.jobs import Run
 
 PROTOCOLS = {
     "dealt": "Test images are dealt evenly to the clients",
@@ -42,7 +41,10 @@ def comparable(section: Section) -> bool:
         all(getattr(config, key) == getattr(_paper(), key) for key in PAPER_KEYS)
         and not (_stops(config) and any(part.each != "round" for part in section.target.parts))
         and not any(section.plan.changed_settings(method) for method in _methods(section))
-        and all(name in papers and _is_official(own) and not own.own for name, own in data.items())
+        and all(
+            name in papers and _is_official(dataset) and not dataset.own
+            for name, dataset in data.items()
+        )
     )
 
 
@@ -75,23 +77,27 @@ def caption(section: Section, results: Results) -> str:
 def _same_runs(section: Section) -> Iterator[str]:
     """Rows that no setting tells apart, within one column."""
     labels: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
-    for part, slots in section.parts:
-        for slot in slots if part.rows == "arm" else ():
-            labels[part.id, slot.arm.across, slot.job.key][slot.arm.label] = None
-    for alike in dict.fromkeys(tuple(own) for own in labels.values() if len(own) > 1):
+    for part, specs in section.parts:
+        for spec in specs if part.rows == "arm" else ():
+            labels[part.id, spec.arm.across, spec.job.key][spec.arm.label] = None
+    for alike in dict.fromkeys(tuple(rows) for rows in labels.values() if len(rows) > 1):
         yield f"These rows are the same runs: {'; '.join(alike)}."
 
 
 def _origins(section: Section, results: Results) -> Iterator[str]:
     """What differs between its runs without being in their keys."""
-    runs = [own for j in section.jobs.values() if isinstance(j, Run) and (own := results.get(j))]
+    runs = [
+        stored for j in section.jobs.values() if isinstance(j, Run) and (stored := results.get(j))
+    ]
     if imported := sum(run.imported for run in runs):
         yield f"Imported runs: {imported} of {len(runs)}."
     used = [run.record.environment for run in runs]
     kinds = {
-        "precisions": [own["precision"] for own in used],
-        "devices": [re.sub(r", \d+ threads", "", own["device"]) for own in used],
-        "versions of torch": [own["libraries"].get("torch", "unknown") for own in used],
+        "precisions": [environment["precision"] for environment in used],
+        "devices": [re.sub(r", \d+ threads", "", environment["device"]) for environment in used],
+        "versions of torch": [
+            environment["libraries"].get("torch", "unknown") for environment in used
+        ],
     }
     for kind, values in kinds.items():
         distinct = sorted({part for value in values for part in value.split(" then ")})
@@ -102,18 +108,20 @@ def _origins(section: Section, results: Results) -> Iterator[str]:
 def _reading_aids(section: Section) -> Iterator[str]:
     if any(part.bold for part in section.target.parts):
         yield "The best is in bold."
-    for part, slots in section.parts[:1]:
-        if part.delta and (ours := [slot.arm.label for slot in slots if slot.arm.ours]):
+    for part, specs in section.parts[:1]:
+        if part.delta and (ours := [spec.arm.label for spec in specs if spec.arm.ours]):
             yield f"Δ is the difference from {ours[0]}."
-        if len({slot.reference for slot in slots}) > 1:
+        if len({spec.reference for spec in specs}) > 1:
             yield "Rows below the thin rule are references that the paper lacks; they are not bold."
 
 
 def _departures(section: Section, results: Results) -> Iterator[str]:
     config = section.plan.config
     yield f"Not comparable with the paper: preset {config.preset}, {backbone_name(config)}."
-    stored = [own for job in section.jobs.values() if (own := results.get(job))]
-    sizes = {own.job.data.name: own.record.data for own in stored if isinstance(own.job, Run)}
+    stored = [result for job in section.jobs.values() if (result := results.get(job))]
+    sizes = {
+        result.job.data.name: result.record.data for result in stored if isinstance(result.job, Run)
+    }
     scored = "validation" if config.validation else "test"
     for data in {_data(job).name: _data(job) for job in section.jobs.values()}.values():
         origin = "" if _is_official(data) else " (not the official archive)"
@@ -139,7 +147,9 @@ def _protocol(section: Section) -> Iterator[str]:
     if config.template:
         first, more = config.template[0], len(config.template) - 1
         texts = f'"{first}"' + f", averaged with {more} more" * bool(more)
-        without = dict.fromkeys(row_label(run.method) for run in runs if not run.template)
+        without = dict.fromkeys(
+            section.plan.methods.label(run.method) for run in runs if not run.template
+        )
         yield f"Template: {texts}" + f"; not read by {', '.join(without)}" * bool(without) + "."
     if (order := runs[0].partition.class_order) is not None:
         yield f"Class order: seed {order}." if isinstance(order, int) else "Class order: as given."
@@ -152,7 +162,7 @@ def _protocol(section: Section) -> Iterator[str]:
 
 def _changed_settings(section: Section) -> Iterator[str]:
     """Without those that all of a method's rows set for themselves."""
-    labels, arms = defaultdict(list), [slot.arm for _, own in section.parts for slot in own]
+    labels, arms = defaultdict(list), [spec.arm for _, planned in section.parts for spec in planned]
     for row in _methods(section):
         swept = set.intersection(*(set(arm.settings) for arm in arms if arm.row == row))
         settings = section.plan.changed_settings(row)
@@ -161,8 +171,8 @@ def _changed_settings(section: Section) -> Iterator[str]:
             for name, value in settings.items()
             if name not in swept
         )
-        labels[changes].append(row_label(row))
-    return (f"{', '.join(own)}: {changes}." for changes, own in labels.items() if changes)
+        labels[changes].append(section.plan.methods.label(row))
+    return (f"{', '.join(names)}: {changes}." for changes, names in labels.items() if changes)
 
 
 def backbone_name(config: Config) -> str:
@@ -179,20 +189,20 @@ def _training(config: Config, clients: str) -> str:
         facts.append(f"participation: {config.participation:g}")
     if config.random_crop:
         facts.append("random crops")
-    own = config.optimisers == "original"
-    facts.append("each method's own optimiser" if own else "the paper's optimiser")
+    original = config.optimisers == "original"
+    facts.append("each method's own optimiser" if original else "the paper's optimiser")
     return "; ".join(facts) + "."
 
 
 def _methods(section: Section) -> list[str]:
     """The rows that are trained, as METHOD or METHOD:VARIANT."""
-    slots = (slot for _, own in section.parts for slot in own)
-    return list(dict.fromkeys(s.arm.row for s in slots if isinstance(s.job, Run)))
+    specs = (spec for _, planned in section.parts for spec in planned)
+    return list(dict.fromkeys(s.arm.row for s in specs if isinstance(s.job, Run)))
 
 
 def _data(job: Job) -> Data:
-    own: Any = getattr(job, "data", job)
-    return own
+    data: Any = getattr(job, "data", job)
+    return data
 
 
 def _is_official(data: Data) -> bool:

@@ -1,7 +1,5 @@
-"""Filling slots with numbers."""
+"""Filling specs with numbers."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -10,23 +8,23 @@ from statistics import fmean
 
 import numpy as np
 
+from fedduet.paper.cell_specs import CellSpec, Key
 from fedduet.paper.measures import METRICS, Metric, Results
-from fedduet.paper.slots import Key, Slot
 
 
 @dataclass(frozen=True)
 class Cell:
-    slot: Slot
+    spec: CellSpec
     values: Sequence[float]
     """One for each seed that has finished."""
 
     @property
     def metric(self) -> Metric:
-        return METRICS[self.slot.seeds[0][0].metric]
+        return METRICS[self.spec.seeds[0][0].metric]
 
     @property
     def missing(self) -> bool:
-        return len(self.values) < len(self.slot.seeds)
+        return len(self.values) < len(self.spec.seeds)
 
     @property
     def value(self) -> float:
@@ -41,23 +39,27 @@ class Cell:
         )
 
 
-def fill(slots: Iterable[Slot], results: Results) -> list[Cell]:
+def fill(specs: Iterable[CellSpec], results: Results) -> list[Cell]:
     cells = []
-    for slot in slots:
+    for spec in specs:
         values = []
-        for terms in slot.seeds:
-            found = [(own, term) for term in terms if (own := results.get(term.job))]
+        for terms in spec.seeds:
+            found = [(result, term) for term in terms if (result := results.get(term.job))]
             if len(found) == len(terms):
-                values.append(fmean(METRICS[term.metric].read(own, term.at) for own, term in found))
-        cells.append(Cell(slot, values))
+                values.append(
+                    fmean(METRICS[term.metric].read(result, term.at) for result, term in found)
+                )
+        cells.append(Cell(spec, values))
     return cells
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(map(_field, row) for row in rows)
-    return text.getvalue().encode(errors="surrogateescape")
+    import pandas as pd  # slow to import, and a job needs none of it
+
+    table = pd.DataFrame(
+        [list(map(_field, row)) for row in rows], columns=list(header), dtype=object
+    )
+    return table.to_csv(index=False, lineterminator="\n").encode(errors="surrogateescape")
 
 
 def _field(value: object) -> object:
@@ -69,4 +71,4 @@ def _field(value: object) -> object:
 
 
 def cells_csv(cells: Iterable[Cell]) -> bytes:
-    return as_csv([*Key._fields, "value", "std"], ([*c.slot.key, c.value, c.std] for c in cells))
+    return as_csv([*Key._fields, "value", "std"], ([*c.spec.key, c.value, c.std] for c in cells))

@@ -28,9 +28,9 @@ def _columns(cells: Sequence[Cell], metrics: Sequence[str]) -> dict[str, list[Ce
     """The cells of these metrics, grouped by all but their arm. References are no rivals."""
     columns = defaultdict(list)
     for cell in cells:
-        if cell.slot.key.metric in metrics and not cell.slot.reference:
+        if cell.spec.key.metric in metrics and not cell.spec.reference:
             axes = ("dataset", "partition", "tasks", "group", "step", "metric")
-            place = ", ".join(dict.fromkeys(filter(None, map(cell.slot.labels.get, axes))))
+            place = ", ".join(dict.fromkeys(filter(None, map(cell.spec.labels.get, axes))))
             columns[place].append(cell)
     return columns
 
@@ -40,11 +40,11 @@ def leads(*metrics: str) -> Callable[[Sequence[Cell]], Iterator[Check]]:
 
     def checks(cells: Sequence[Cell]) -> Iterator[Check]:
         for place, column in _columns(cells, metrics).items():
-            ours = next((cell for cell in column if cell.slot.arm.ours), None)
+            ours = next((cell for cell in column if cell.spec.arm.ours), None)
             for rival in column:
                 if rival is not ours:
                     yield Check(
-                        f"{place}: against {rival.slot.arm.label}", _gap(ours, rival).tolist()
+                        f"{place}: against {rival.spec.arm.label}", _gap(ours, rival).tolist()
                     )
 
     return checks
@@ -55,7 +55,7 @@ def beats(*pairs: tuple[str, str], slack: float = 0) -> Callable[[Sequence[Cell]
 
     def checks(cells: Sequence[Cell]) -> Iterator[Check]:
         for place, column in _columns(cells, ("avg_acc", "last_acc")).items():
-            arms = {cell.slot.arm.variant: cell for cell in column}
+            arms = {cell.spec.arm.variant: cell for cell in column}
             for a, b in pairs:
                 text = f"{place}: {a} against {b}" + f", less {slack:g}" * bool(slack)
                 yield Check(text, (_gap(arms.get(a), arms.get(b)) + slack).tolist())
@@ -67,16 +67,16 @@ def loses_to_skew(
     method: str, least: float | None, most: float, cells: Sequence[Cell]
 ) -> Iterator[Check]:
     """Avg from IID to β=0.1 in the table's first setting, where the paper's figures come from."""
-    first = cells[0].slot
+    first = cells[0].spec
     wanted = (first.key.dataset, first.key.tasks, method, "avg_acc")
-    own = {
+    by_partition = {
         key.partition: cell
         for cell in cells
-        if ((key := cell.slot.key).dataset, key.tasks, key.method, key.metric) == wanted
-        and (cell.slot.arm.ours or not key.variant)
+        if ((key := cell.spec.key).dataset, key.tasks, key.method, key.metric) == wanted
+        and (cell.spec.arm.ours or not key.variant)
     }
     loss, place = (
-        _gap(own.get("iid"), own.get("beta0.1")),
+        _gap(by_partition.get("iid"), by_partition.get("beta0.1")),
         f"{first.labels['dataset']}, {first.labels['tasks']}",
     )
     yield Check(f"{place}: the loss is under {most:g}", (most - loss).tolist())

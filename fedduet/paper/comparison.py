@@ -8,12 +8,12 @@ from itertools import product
 from typing import NamedTuple
 
 from fedduet.paper.caption import comparable
+from fedduet.paper.cell_specs import Key
 from fedduet.paper.cells import Cell, as_csv, fill
 from fedduet.paper.claims import CLAIMS, Claim
 from fedduet.paper.measures import Results
-from fedduet.paper.order import Section
+from fedduet.paper.output import Section
 from fedduet.paper.printed import printed
-from fedduet.paper.slots import Key
 from fedduet.paper.targets import READINGS
 from fedduet.paper.verdicts import Check, Verdict, overall
 
@@ -23,7 +23,7 @@ class Filled:
 
     def __init__(self, section: Section, results: Results) -> None:
         self.section, self.comparable = section, comparable(section)
-        self.parts = [(part, fill(slots, results)) for part, slots in section.parts]
+        self.parts = [(part, fill(specs, results)) for part, specs in section.parts]
         self.cells = [cell for _, cells in self.parts for cell in cells]
 
     @cached_property
@@ -40,8 +40,8 @@ class Filled:
 
     def is_comparable(self, cell: Cell) -> bool:
         """A row's mean over a narrowed grid is not the paper's mean."""
-        is_mean = cell.slot.key.metric.endswith("_mean")
-        return self.comparable and cell.slot.printed_as is not None and (self.whole or not is_mean)
+        is_mean = cell.spec.key.metric.endswith("_mean")
+        return self.comparable and cell.spec.printed_as is not None and (self.whole or not is_mean)
 
 
 class Finding(NamedTuple):
@@ -55,41 +55,43 @@ class Finding(NamedTuple):
 
 def findings(sections: Iterable[Filled]) -> list[Finding]:
     """Each claim for each reading of Fed-Duet."""
-    by_name, found = {own.section.name: own for own in sections}, []
+    by_name, found = {section.section.name: section for section in sections}, []
     for claim, reading in product(CLAIMS, READINGS):
-        own = by_name[claim.target]
-        cells = list(_seen_by(reading, own))
+        section = by_name[claim.target]
+        cells = list(_seen_by(reading, section))
         checks = sorted(
             claim.checks(cells) if cells else (),
             key=lambda check: math.inf if math.isnan(check.margin) else check.margin,
         )
-        found.append(Finding(claim, overall(checks), own.comparable and own.whole, checks, reading))
+        found.append(
+            Finding(claim, overall(checks), section.comparable and section.whole, checks, reading)
+        )
     return found
 
 
-def _seen_by(reading: str, own: Filled) -> Iterator[Cell]:
+def _seen_by(reading: str, section: Filled) -> Iterator[Cell]:
     """The cells without the other reading's, and with this one as the paper's own method."""
-    for part, cells in own.parts:
+    for part, cells in section.parts:
         for cell in cells:
-            arm = cell.slot.arm
+            arm = cell.spec.arm
             if arm.row == reading and not part.arms:
-                yield replace(cell, slot=replace(cell.slot, arm=replace(arm, ours=True)))
+                yield replace(cell, spec=replace(cell.spec, arm=replace(arm, ours=True)))
             elif arm.row == reading or arm.row not in READINGS:
                 yield cell
 
 
 def comparison_csv(sections: Iterable[Filled]) -> bytes:
     def rows() -> Iterator[list[object]]:
-        for own in sections:
-            for cell in () if own.section.target.drawing else own.cells:
-                theirs = printed(cell.slot.printed_as)
+        for section in sections:
+            for cell in () if section.section.target.drawing else section.cells:
+                theirs = printed(cell.spec.printed_as)
                 beside = (
                     [theirs.text, theirs.std, cell.value - float(theirs.text)]
                     if theirs
                     else [""] * 3
                 )
                 ours = [cell.value, cell.std, len(cell.values)]
-                yield [*cell.slot.key, *ours, *beside, _flag(own.is_comparable(cell))]
+                yield [*cell.spec.key, *ours, *beside, _flag(section.is_comparable(cell))]
 
     added = ["value", "std", "seeds", "printed", "printed_std", "difference", "comparability"]
     return as_csv([*Key._fields, *added], rows())

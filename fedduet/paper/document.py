@@ -5,31 +5,31 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 from fedduet.paper.caption import backbone_name, caption
 from fedduet.paper.figures.render import draw, saved
 from fedduet.paper.latex import template
 from fedduet.paper.measures import Results
-from fedduet.paper.order import Order
+from fedduet.paper.output import Output
 from fedduet.paper.tables import as_latex
 from fedduet.paper.targets import title
 
 
-def write(order: Order, results: Results) -> list[bytes]:
+def write(output: Output, results: Results) -> list[bytes]:
     if not shutil.which("pdflatex"):
         raise UserError("paper.pdf needs pdflatex (Debian: texlive-latex-recommended).")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         items: list[dict[str, object]] = []
-        for i, section in enumerate(order.sections, start=1):
+        for i, section in enumerate(output.sections, start=1):
             if section.target.drawing:
                 (folder / f"{i}.pdf").write_bytes(saved(draw(section, results).figure, "pdf"))
                 items.append({"title": title(section.name), "caption": caption(section, results)})
             else:
-                (folder / f"{i}.tex").write_text(as_latex(section, results, order.key), "utf-8")
+                (folder / f"{i}.tex").write_text(as_latex(section, results, output.key), "utf-8")
                 items.append({"number": section.number, "caption": None})
-        config = order.plan.config
-        facts = {"key": order.key, "preset": config.preset, "backbone": backbone_name(config)}
+        config = output.plan.config
+        facts = {"key": output.key, "preset": config.preset, "backbone": backbone_name(config)}
         (folder / "paper.tex").write_text(
             template("paper.tex.j2").render(items=items, **facts), "utf-8"
         )

@@ -199,7 +199,7 @@ TARGETS = {
         replace(
             STRATEGY,
             id="12",
-            corner="Order",
+            corner="Output",
             columns=("dataset",),
             arms=choice(
                 "schedule",

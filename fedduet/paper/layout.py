@@ -49,11 +49,11 @@ class Layout(NamedTuple):
 def arrange(part: Part, cells: Sequence[Cell]) -> Layout:
     grids: dict[str, dict[str, dict[Column, Cell]]] = defaultdict(lambda: defaultdict(dict))
     for cell in cells:
-        slot = cell.slot
-        grids[slot.panel(part)][slot.labels[part.rows]][slot.column(part)] = cell
-    columns = list(dict.fromkeys(cell.slot.column(part) for cell in cells))
+        spec = cell.spec
+        grids[spec.panel(part)][spec.labels[part.rows]][spec.column(part)] = cell
+    columns = list(dict.fromkeys(cell.spec.column(part) for cell in cells))
     compared = []
-    if part.delta and any(cell.slot.arm.ours for cell in cells):
+    if part.delta and any(cell.spec.arm.ours for cell in cells):
         compared = columns[-1:] if part.mean else columns
 
     panels = [_panel(part, title, rows, columns, compared) for title, rows in grids.items()]
@@ -72,9 +72,9 @@ def number(value: float, decimals: int, sign: str = "") -> str:
 def _panel(
     part: Part, title: str, rows: Mapping[str, Row], columns: list[Column], compared: list[Column]
 ) -> Panel:
-    slots = {label: next(iter(row.values())).slot for label, row in rows.items()}
-    rivals = [row for label, row in rows.items() if not slots[label].reference]
-    ours = next((row for label, row in rows.items() if slots[label].arm.ours), {})
+    specs = {label: next(iter(row.values())).spec for label, row in rows.items()}
+    rivals = [row for label, row in rows.items() if not specs[label].reference]
+    ours = next((row for label, row in rows.items() if specs[label].arm.ours), {})
     best = {
         c: _best([row[c] for row in rivals if c in row]) if part.bold else None for c in columns
     }
@@ -87,7 +87,7 @@ def _panel(
                 entries.append(
                     Entry(DASH) if row is ours else _difference(row[column], ours[column])
                 )
-        (panel.below if slots[label].reference else panel.lines).append(Line(label, entries))
+        (panel.below if specs[label].reference else panel.lines).append(Line(label, entries))
     return panel
 
 
@@ -107,7 +107,7 @@ def _entry(cell: Cell | None, best: float | None, spread: bool) -> Entry:
     text = number(cell.value, cell.metric.decimals)
     if spread and not math.isnan(cell.std):
         text += f" ± {number(cell.std, cell.metric.decimals)}"
-    return Entry(text, not cell.slot.reference and _score(cell) == best, cell)
+    return Entry(text, not cell.spec.reference and _score(cell) == best, cell)
 
 
 def _difference(cell: Cell, base: Cell) -> Entry:
@@ -118,11 +118,11 @@ def _add_changes(panels: list[Panel], rows: list[list[Row]], columns: list[Colum
     def change(label: str, first: Row, last: Row) -> Line:
         return Line(label, [_difference(last[column], first[column]) for column in columns])
 
-    for i, (panel, own) in enumerate(zip(panels, rows, strict=True)):
-        if own[1:]:
-            panel.below.append(change("Change", own[0], own[-1]))
-        if own[0][columns[0]].slot.labels["stage"] != "stage 1":
-            panel.below.append(change("Overall change", rows[i - 1][0], own[-1]))
+    for i, (panel, lines) in enumerate(zip(panels, rows, strict=True)):
+        if lines[1:]:
+            panel.below.append(change("Change", lines[0], lines[-1]))
+        if lines[0][columns[0]].spec.labels["stage"] != "stage 1":
+            panel.below.append(change("Overall change", rows[i - 1][0], lines[-1]))
 
 
 def _header(paths: list[Column]) -> list[list[Heading]]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedduet.core.job import Job
 from fedduet.data import store
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import Accuracy, likeness, recall, similarities
-from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
-from fedduet.job import Job
+from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
 
 
 class Stored:
@@ -41,7 +41,7 @@ class Stored:
 
     def similarities(self, at: Any) -> tuple[float, float]:
         arrays = FORMAT.read_arrays(self.path.with_name(ARRAYS), prefix=self._moment(at))
-        return similarities({name.rpartition("/")[2]: own for name, own in arrays.items()})
+        return similarities({name.rpartition("/")[2]: array for name, array in arrays.items()})
 
     def _moment(self, at: Any) -> str:
         """`at` is a task's number, `round/N`, or None for the last task."""

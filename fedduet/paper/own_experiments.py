@@ -4,10 +4,9 @@ import math
 import re
 from itertools import product
 
-from fedduet.errors import UserError, unknown
+from fedduet.core.errors import UserError, unknown
 from fedduet.paper.targets import Arm, Part, Target
-from fedduet.plan import Plan
-from fedduet.registry import row_label
+from fedduet.pipeline.plan import Plan
 
 TAKEN = r"all|report|paper|partial|comparison|claims|benchmark|(table|figure)\d.*"
 METRICS = (
@@ -35,9 +34,9 @@ def _declare(plan: Plan, name: str) -> tuple[Plan, Target]:
     if len(experiment.methods) * math.prod(map(len, experiment.sweep.values())) > MOST_ROWS:
         raise UserError(f"its methods and sweep make more than {MOST_ROWS} rows.")
     keys = experiment.model_dump(exclude={"caption", "sweep", "metrics"}, exclude_none=True)
-    own = plan.varied(keys)
-    datasets = own.listed_datasets if experiment.datasets else own.datasets(("cifar100",))
-    if len(streams := {own.source(dataset).stream for dataset in datasets}) > 1:
+    varied = plan.varied(keys)
+    datasets = varied.listed_datasets if experiment.datasets else varied.datasets(("cifar100",))
+    if len(streams := {varied.source(dataset).stream for dataset in datasets}) > 1:
         raise UserError("its datasets have different kinds of stream. Declare one table for each.")
     known = METRICS[: METRICS.index("alignment")] if streams == {"task"} else METRICS
     if wrong := [metric for metric in experiment.metrics if metric not in known]:
@@ -45,9 +44,9 @@ def _declare(plan: Plan, name: str) -> tuple[Plan, Target]:
 
     arms = []
     for row, values in product(experiment.methods, product(*experiment.sweep.values())):
-        own.settings(row, settings := dict(zip(experiment.sweep, values, strict=True)))
+        varied.settings(row, settings := dict(zip(experiment.sweep, values, strict=True)))
         changes = [f"{setting}={value}" for setting, value in settings.items()]
-        label, variant = ", ".join([row_label(row), *changes]), row.partition(":")[2]
+        label, variant = ", ".join([plan.methods.label(row), *changes]), row.partition(":")[2]
         arms.append(Arm(label, ";".join(filter(None, [variant, *changes])), settings, row=row))
     part = Part(
         name,
@@ -60,4 +59,4 @@ def _declare(plan: Plan, name: str) -> tuple[Plan, Target]:
         spread=True,
         follows_reading=False,
     )
-    return own, Target(experiment.caption or f"The experiment {name}.", (part,))
+    return varied, Target(experiment.caption or f"The experiment {name}.", (part,))

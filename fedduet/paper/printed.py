@@ -1,13 +1,12 @@
 """The numbers that the paper prints. Only the report reads them, and always labels them."""
 
-import csv
-import math
-from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedduet.paper.slots import Key
+import pandas as pd
+
+from fedduet.paper.cell_specs import Key
 
 
 class Printed(NamedTuple):
@@ -19,20 +18,19 @@ class Printed(NamedTuple):
 
 @cache
 def printed_values() -> dict[tuple[str, ...], list[Printed]]:
-    values: dict[tuple[str, ...], list[Printed]] = defaultdict(list)
-    with Path(__file__).with_name("reported.csv").open(encoding="utf-8", newline="") as file:
-        for row in csv.DictReader(file):
-            key = Key(*(row[name] for name in Key._fields))
-            values[key.table, *key[4:]].append(
-                Printed(key, row["value"], float(row["std"] or math.nan))
-            )
-    return dict(values)
+    table = pd.read_csv(Path(__file__).with_name("reported.csv"), dtype=str, keep_default_na=False)
+    keys = map(Key._make, table[list(Key._fields)].to_numpy())
+    table["printed"] = pd.Series(
+        list(map(Printed, keys, table["value"], pd.to_numeric(table["std"])))
+    )
+    groups = table.groupby(["table", "method", "variant", "metric"])["printed"]
+    return {tuple(map(str, key)): list(group) for key, group in groups}
 
 
 def printed(key: Key | None) -> Printed | None:
     if key is None:
         return None
     for found in printed_values().get((key.table, *key[4:]), ()):
-        if all(stated in ("", own) for stated, own in zip(found.key, key, strict=True)):
+        if all(stated in ("", wanted) for stated, wanted in zip(found.key, key, strict=True)):
             return found
     return None

@@ -5,13 +5,13 @@ from fedduet.paper.cells import cells_csv, fill
 from fedduet.paper.latex import template
 from fedduet.paper.layout import arrange
 from fedduet.paper.measures import Results
-from fedduet.paper.order import Order, Section
+from fedduet.paper.output import Output, Section
 
 
-def write(order: Order, results: Results) -> list[bytes]:
-    (section,) = order.sections
-    cells = fill((slot for _, slots in section.parts for slot in slots), results)
-    return [as_latex(section, results, order.key).encode(), cells_csv(cells)]
+def write(output: Output, results: Results) -> list[bytes]:
+    (section,) = output.sections
+    cells = fill((spec for _, specs in section.parts for spec in specs), results)
+    return [as_latex(section, results, output.key).encode(), cells_csv(cells)]
 
 
 def as_latex(section: Section, results: Results, key: str) -> str:
@@ -19,5 +19,5 @@ def as_latex(section: Section, results: Results, key: str) -> str:
         key=key,
         number=section.number,
         caption=caption(section, results),
-        layouts=[arrange(part, fill(slots, results)) for part, slots in section.parts],
+        layouts=[arrange(part, fill(specs, results)) for part, specs in section.parts],
     )

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fedduet.core.seeds import derive
 from fedduet.data.sources.domainnet import DOMAINS
-from fedduet.seeds import derive
 
 FOLDERS = ("cello", "cell_phone", "The_Eiffel_Tower", "t-shirt")
 """DomainNet's stand-in classes in label order, which is not their sorted order."""
@@ -30,7 +30,7 @@ def cifar100(folder: Path, train: int = 3, test: int = 2, meta: Any = None) -> P
 
     meta = meta or {"fine_label_names": [f"thing_{i}" for i in range(100)]}
     parts = {"meta": meta, "train": split(train), "test": split(test)}
-    files = {f"cifar-100-python/{name}": pickle.dumps(own, 2) for name, own in parts.items()}
+    files = {f"cifar-100-python/{name}": pickle.dumps(part, 2) for name, part in parts.items()}
     return _tar(folder / "cifar-100-python.tar.gz", files)
 
 
@@ -93,9 +93,14 @@ def fine_grained(folder: Path) -> Path:
     def listed(images: str, lists: str, splits: tuple[str, ...], suffix: str) -> dict[str, Any]:
         names = {split: [f"{c}/{split}" for c in ("b_b", "a")] for split in splits}
         files: dict[str, Any] = {
-            f"{images}/{name}.jpg": noise(images, name) for own in names.values() for name in own
+            f"{images}/{name}.jpg": noise(images, name)
+            for split_names in names.values()
+            for name in split_names
         }
-        texts = {s: "".join(f"{name}{suffix}\n" for name in own) for s, own in names.items()}
+        texts = {
+            s: "".join(f"{name}{suffix}\n" for name in split_names)
+            for s, split_names in names.items()
+        }
         return files | {f"{lists}/{split}.txt": text for split, text in texts.items()}
 
     food = listed("food-101/images", "food-101/meta", ("train", "test"), "")

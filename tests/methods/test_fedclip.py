@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedduet.methods.fedclip import contrastive
-from tests.world import TASKS, changed
+from fedduet.testing.world import TASKS, changed
 
 
 def test_attention_is_a_distribution_and_uniform_attention_is_zero_shot(world):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods.fedduet.settings import RELEASED, Settings
-from tests.world import TASKS, changed, shaken
+from fedduet.testing.world import TASKS, changed, shaken
 
 
 def kinds(names):

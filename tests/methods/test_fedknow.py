@@ -6,7 +6,7 @@ from scipy.optimize import nnls
 from fedduet.federation.state import within
 from fedduet.methods import fedknow
 from fedduet.methods.fedknow import project
-from tests.world import TASKS, changed, shaken
+from fedduet.testing.world import TASKS, changed, shaken
 
 
 def test_only_a_conflicting_gradient_is_turned():

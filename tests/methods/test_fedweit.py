@@ -3,7 +3,7 @@ import torch
 
 from fedduet.federation.state import within
 from fedduet.methods.fedweit import pack, unpack
-from tests.world import TASKS, changed
+from fedduet.testing.world import TASKS, changed
 
 
 def begin(trial, task):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods import fedavg
 from fedduet.methods._losses import distillation
-from tests.world import CLASSES, TASKS, changed, distance, same, shaken
+from fedduet.testing.world import CLASSES, TASKS, changed, distance, same, shaken
 
 
 def penalty_gradient(trial, task, weights):

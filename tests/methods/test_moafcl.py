@@ -3,7 +3,7 @@ import torch
 
 from fedduet.federation.examples import Examples
 from fedduet.federation.state import average, within
-from tests.world import TASKS, changed
+from fedduet.testing.world import TASKS, changed
 
 GROUPS = (0, 0, 1, 1)
 """The one class that each client holds."""

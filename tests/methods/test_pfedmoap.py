@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from fedduet.federation.state import within
-from tests.world import TASKS, changed
+from fedduet.testing.world import TASKS, changed
 
 
 def test_gates_stay_private_and_part_from_the_second_round(world):

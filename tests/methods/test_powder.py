@@ -6,7 +6,7 @@ import torch
 from fedduet.federation.state import within
 from fedduet.methods.powder.correlation import class_correlation, similarity, slot_correlation
 from fedduet.methods.powder.method import dual_distillation
-from tests.world import changed
+from fedduet.testing.world import changed
 
 
 def signatures(*rows):

@@ -9,8 +9,8 @@ import torch
 from benchmarks.lockstep import Ours, condensed
 from fedduet.methods.fedduet import METHOD
 from fedduet.methods.fedduet.settings import RELEASED
-from tests.elsewhere import ELSEWHERE, Elsewhere
-from tests.methods.test_every_method import Waits, assert_finite
+from fedduet.testing.elsewhere import ELSEWHERE, Elsewhere
+from fedduet.testing.method_suite import Waits, assert_finite
 
 
 def test_it_computes_what_the_authors_code_computed():

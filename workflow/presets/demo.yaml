@@ -11,10 +11,13 @@ optimisers: original
 device: cpu
 threads: 1
 settings:
-  # At their default of 3e-5 these methods would hardly move in so few steps.
+  # At their default rates these methods would hardly move in so few steps.
   fedavg: &full {lr: 1.0e-3}
-  fedprox: *full
+  fedprox: {lr: 1.0e-3, mu: 1} # at its default, the penalty is a thousandth of the loss
   fed_ewc: *full
   fed_lwf: *full
+  fedclip: {lr: 1.0e-2}
+  fed_cprompt: {lr: 1.0e-2}
+  fedweit: {softmax: false}
   fedduet: &fedduet {lr: 1.0e-2, semantic_lr: 3.0e-4}
   local_only: *fedduet

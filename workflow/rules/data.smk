@@ -3,8 +3,6 @@
 
 rule download:
     """A dataset's official archive, checked against its pinned checksum."""
-    input:
-        job_inputs,
     output:
         "results/store/archives/{key}/{name}",
     log:
@@ -21,11 +19,14 @@ rule download:
 rule prepare:
     """A dataset's images in one store, within the caps per class."""
     input:
-        job_inputs,
+        archives=stored("archives"),
+        whole_dataset=stored("whole"),
     output:
         "results/store/images/{dataset}/{key}/manifest.json",
     log:
         "results/logs/prepare/{dataset}-{key}.log",
+    benchmark:
+        "results/benchmarks/prepare/{dataset}-{key}.tsv"
     conda:
         ENVIRONMENT
     threads: THREADS
@@ -41,7 +42,7 @@ rule prepare:
 rule partition:
     """Which client holds each training image."""
     input:
-        job_inputs,
+        images=stored("data"),
     output:
         "results/store/partitions/{key}/owners.npz",
     log:
@@ -57,8 +58,6 @@ rule partition:
 
 rule backbone:
     """The weights, stored so that no later job needs a network."""
-    input:
-        job_inputs,
     output:
         "results/store/backbones/{key}/open_clip_config.json",
     log:
@@ -74,12 +73,12 @@ rule backbone:
 
 rule pretrain:
     """The demo's tiny backbone."""
-    input:
-        job_inputs,
     output:
         "results/store/pretrained/{key}/open_clip_config.json",
     log:
         "results/logs/pretrain/{key}.log",
+    benchmark:
+        "results/benchmarks/pretrain/{key}.tsv"
     conda:
         ENVIRONMENT
     resources:
@@ -94,11 +93,13 @@ rule pretrain:
 rule prune:
     """The backbone without four blocks of each tower."""
     input:
-        job_inputs,
+        weights=stored("whole"),
     output:
         "results/store/pruned/{key}/open_clip_config.json",
     log:
         "results/logs/prune/{key}.log",
+    benchmark:
+        "results/benchmarks/prune/{key}.tsv"
     conda:
         ENVIRONMENT
     resources:
@@ -113,11 +114,13 @@ rule prune:
 rule anchors:
     """K-means centroids for Fed-Duet's prompt pool."""
     input:
-        job_inputs,
+        weights=stored("weights"),
     output:
         "results/store/anchors/{key}/anchors.npz",
     log:
         "results/logs/anchors/{key}.log",
+    benchmark:
+        "results/benchmarks/anchors/{key}.tsv"
     conda:
         ENVIRONMENT
     resources:
@@ -132,11 +135,14 @@ rule anchors:
 rule features:
     """Frozen image features, shared by all methods, partitions and seeds."""
     input:
-        job_inputs,
+        images=stored("data"),
+        weights=stored("weights"),
     output:
         "results/store/features/{key}/manifest.json",
     log:
         "results/logs/features/{key}.log",
+    benchmark:
+        "results/benchmarks/features/{key}.tsv"
     conda:
         ENVIRONMENT
     threads: THREADS

@@ -1,18 +1,29 @@
 # From run records to tables, figures, the report and the PDF: one rule for each.
 
 
-def order_inputs(name):
-    @cache
-    def paths():
-        try:
-            order = ordered(name)
-        except UserError as error:  # Snakemake would bury any other exception in a traceback
-            sys.exit(f"fedduet: cannot plan {name}: {error}")
-        if workflow.is_main_process:
-            place_order(order)
-        return [order_file(order), *(job.output(RESULTS) for job in order.jobs.values())]
+@cache
+def request(name):
+    """The file whose age tells Snakemake whether the output is due."""
+    try:
+        output = planned_output(name)
+    except UserError as error:  # Snakemake would bury any other exception in a traceback
+        sys.exit(f"fedduet: cannot plan {name}: {error}")
+    if not workflow.is_main_process:
+        return str(request_file(output))
+    only_looking = workflow.dryrun or workflow.executor_plugin is None
+    return str(write_request(output, Path(".snakemake", "fedduet") if only_looking else None))
 
-    return lambda wildcards: list(map(str, paths()))
+
+def records(name):
+    request(name)  # which first sets damaged records aside
+    return [str(job.output(RESULTS)) for job in planned_output(name).jobs.values()]
+
+
+def reported(name):
+    """The output's files. `snakemake --report` shows the copies at the top of the results."""
+    category = "Figures" if files(name)[0].endswith(".pdf") and name != "paper" else "Tables"
+    shown = {path: report(str(path), category=category) for path in outputs(PLAN, name)}
+    return [shown[path] if path.parent == RESULTS else str(path) for path in shown]
 
 
 def everything(wildcards):
@@ -29,15 +40,16 @@ for name in NAMES:
         name:
             f"experiment_{name}" if name in PLAN.config.experiments else name
         input:
-            order_inputs(name),
+            request=lambda wildcards, name=name: request(name),
+            records=lambda wildcards, name=name: records(name),
         output:
-            [str(path) for path in outputs(PLAN, name)],
+            reported(name),
         log:
             f"results/logs/{name}.log",
         localrule: True
         conda:
             ENVIRONMENT
         params:
-            command=lambda wildcards, input: [*FEDDUET, "render", input[0]],
+            command=lambda wildcards, input: [*FEDDUET, "render", input.request],
         shell:
             "{params.command:q} --log {log:q}"

@@ -10,12 +10,14 @@ from snakemake.settings.types import DeploymentMethod
 
 sys.path.insert(0, workflow.basedir)
 
-from fedduet import gpus, workload
+from fedduet.core.errors import UserError
 from fedduet.data.jobs import Archive
-from fedduet.errors import UserError
-from fedduet.handover import as_json, build_options, order_file, place_order
-from fedduet.paper.order import Order, checked_plan, files, names, outputs
-from fedduet.project import link_library
+from fedduet.paper.output import Output, checked_plan, files, names, outputs
+from fedduet.paper.request import write_request, request_file
+from fedduet.pipeline import gpus
+from fedduet.pipeline.conda import link_library
+from fedduet.pipeline.cost import work
+from fedduet.pipeline.job_json import as_json, build_options
 
 RESULTS = Path("results")
 
@@ -45,12 +47,15 @@ BUILD = "exec {params.command:q} --threads {threads} --log {log:q}"
 
 wildcard_constraints:
     key="[0-9a-f]{16}",
+    partition="iid|sites|beta[^_/]+",
+    tasks=r"\d+",
+    seed=r"\d+",
 
 
 @cache
-def ordered(name):
+def planned_output(name):
     """Planned on demand, so that one table does not depend on the data or settings of another."""
-    return Order(PLAN, name)
+    return Output(PLAN, name)
 
 
 def planned(wildcards):
@@ -59,7 +64,7 @@ def planned(wildcards):
     for name in NAMES:
         if wildcards.key not in PLAN.jobs:
             try:
-                ordered(name)
+                planned_output(name)
             except UserError as error:
                 failures.append(f"cannot plan {name}: {error}")
     if wildcards.key not in PLAN.jobs:
@@ -75,20 +80,30 @@ def command(wildcards):
 
 
 def minutes(wildcards, attempt):
-    return workload.minutes(planned(wildcards)) * attempt
+    return work.minutes(planned(wildcards)) * attempt
 
 
 def megabytes(wildcards, attempt):
-    return workload.megabytes(planned(wildcards)) * attempt
+    return work.megabytes(planned(wildcards)) * attempt
 
 
-def job_inputs(wildcards):
-    """An output is never stale, so neither the age nor the loss of an input repeats its job."""
-    job = planned(wildcards)
-    # The user's own archives are left out: Snakemake would read braces in a path as wildcards.
-    built = [
-        needed for needed in job.inputs() if not (isinstance(needed, Archive) and needed.found)
-    ]
-    paths = [needed.output(RESULTS) for needed in built]
-    done = job.output(RESULTS).exists()
-    return [ancient(str(path)) for path in paths if path.exists() or not done]
+def stored(field):
+    """The input function for one field of a job: the files of the jobs in it, if there are any.
+
+    An output is never stale, so neither the age nor the loss of an input repeats its job.
+    """
+
+    def paths(wildcards):
+        job = planned(wildcards)
+        value = getattr(job, field)
+        listed = value if isinstance(value, tuple) else [value]
+        # The user's own archives are left out: Snakemake would read braces in a path as wildcards.
+        built = [
+            needed.output(RESULTS)
+            for needed in job.inputs()
+            if needed in listed and not (isinstance(needed, Archive) and needed.found)
+        ]
+        done = job.output(RESULTS).exists()
+        return [ancient(str(path)) for path in built if path.exists() or not done]
+
+    return paths

@@ -4,11 +4,17 @@
 rule train:
     """One method in one setting with one seed."""
     input:
-        job_inputs,
+        images=stored("data"),
+        partition=stored("partition"),
+        weights=stored("weights"),
+        anchors=stored("anchors"),
+        features=stored("features"),
     output:
-        "results/runs/{method}/{setting}/{key}/record.json",
+        "results/runs/{method}/{dataset}_{partition}_T{tasks}_seed{seed}/{key}/record.json",
     log:
-        "results/logs/train/{method}/{setting}-{key}.log",
+        "results/logs/train/{method}/{dataset}_{partition}_T{tasks}_seed{seed}-{key}.log",
+    benchmark:
+        "results/benchmarks/train/{method}/{dataset}_{partition}_T{tasks}_seed{seed}-{key}.tsv"
     conda:
         ENVIRONMENT
     threads: THREADS
@@ -25,11 +31,14 @@ rule train:
 rule invert:
     """An attempt to recover images from a client's summary."""
     input:
-        job_inputs,
+        images=stored("data"),
+        weights=stored("weights"),
     output:
         "results/inversions/{key}/pictures.npz",
     log:
         "results/logs/invert/{key}.log",
+    benchmark:
+        "results/benchmarks/invert/{key}.tsv"
     conda:
         ENVIRONMENT
     threads: THREADS

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
+from fedduet.core.seeds import derive
 from fedduet.data.source import PHOTO_SIDE, Contents, Size, Source, by_folder, official
 from fedduet.data.tars import members
-from fedduet.seeds import derive
 
 SOURCE = Source(
     label="Caltech101",
@@ -45,7 +45,9 @@ def read(path: Path) -> Iterator[Contents]:
             found = re.fullmatch(rf"{TOP}/(([^/]+)/image_\d+\.jpg)", name)
             if found and found[2] != "BACKGROUND_Google":
                 folders[found[2]].append(found[1])
-        drawn = [derive("caltech101", f).permutation(own).tolist() for f, own in folders.items()]
-        train = (name for own in drawn for name in own[:TRAINING])
-        test = (name for own in drawn for name in own[TRAINING:])
+        drawn = [
+            derive("caltech101", f).permutation(images).tolist() for f, images in folders.items()
+        ]
+        train = (name for images in drawn for name in images[:TRAINING])
+        test = (name for images in drawn for name in images[TRAINING:])
         yield by_folder(files, TOP + "/{}", train, test)

@@ -75,7 +75,7 @@ def read(path: Path) -> Iterator[Contents]:
 
 def _class_folders(top: Path) -> Contents:
     """The official labels follow the sorted class names."""
-    names = sorted(own.name for own in (top / "train").glob("[!.]*") if own.is_dir())
+    names = sorted(folder.name for folder in (top / "train").glob("[!.]*") if folder.is_dir())
 
     def load(path: Path) -> bytes:
         with Image.open(path) as image:

@@ -21,8 +21,8 @@ def read() -> Iterator[Contents]:
     numbers = digits.SOURCE.class_order[:20]
 
     def entries(split: Iterable[Entry]) -> list[Entry]:
-        own = [e._replace(label=numbers.index(e.label)) for e in split if e.label in numbers]
-        return [restyled(entry, part) for part in range(len(STYLES)) for entry in own]
+        kept = [e._replace(label=numbers.index(e.label)) for e in split if e.label in numbers]
+        return [restyled(entry, part) for part in range(len(STYLES)) for entry in kept]
 
     with digits.read() as plain:
         yield Contents(

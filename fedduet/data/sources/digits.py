@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 
+from fedduet.core.seeds import derive
 from fedduet.data.source import Contents, Entry, Size, Source, png
-from fedduet.seeds import derive
 
 CLASSES = [f"{number:02}" for number in range(100)]
 PER_CLASS = {"train": 100, "test": 50}

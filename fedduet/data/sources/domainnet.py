@@ -76,7 +76,7 @@ SOURCE = Source(
 def read(*paths: Path) -> Iterator[Contents]:
     def listed(lists: tuple[Path, ...]) -> list[tuple[int, str, int]]:
         pairs = [[line.rpartition(" ") for line in lines(path.read_bytes())] for path in lists]
-        return [(part, name, int(n)) for part, own in enumerate(pairs) for name, _, n in own]
+        return [(part, name, int(n)) for part, fields in enumerate(pairs) for name, _, n in fields]
 
     train, test = listed(paths[1::3]), listed(paths[2::3])
     folders = {label: name.split("/")[1] for _, name, label in train + test}

@@ -34,10 +34,10 @@ def read(*paths: Path) -> Iterator[Contents]:
     remaining = iter(paths)
     with ExitStack() as stack:
         for part, module in enumerate(MEMBERS.values()):
-            own = stack.enter_context(
+            contents = stack.enter_context(
                 module.read(*(next(remaining) for _ in module.SOURCE.archives))
             )
-            for entries, added in ((train, own.train), (test, own.test)):
+            for entries, added in ((train, contents.train), (test, contents.test)):
                 entries += [e._replace(label=len(classes) + e.label, part=part) for e in added]
-            classes += own.classes
+            classes += contents.classes
         yield Contents(classes, train, test)

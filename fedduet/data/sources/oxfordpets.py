@@ -35,7 +35,7 @@ SOURCE = Source(
 def read(images: Path, annotations: Path) -> Iterator[Contents]:
     with members(annotations) as files:
         lists = (lines(files[f"annotations/{split}.txt"]()) for split in ("trainval", "test"))
-        train, test = ([line.split()[:2] for line in own] for own in lists)
+        train, test = ([line.split()[:2] for line in listed] for listed in lists)
     breeds = {int(number): stem.rpartition("_")[0] for stem, number in train + test}
     ids = sorted(breeds)
     with members(images) as files:

@@ -75,7 +75,9 @@ class Adapters(nn.Module):
     def chosen(self, h: Tensor, gates: Tensor, k: int) -> Tensor:
         """The same sum, from a copy of each sequence's k experts. It pays for long sequences."""
         shares, index = gates.topk(k)
-        down, up = (own.unflatten(0, (self.count, -1)) for own in (self.down.weight, self.up.T))
+        down, up = (
+            matrix.unflatten(0, (self.count, -1)) for matrix in (self.down.weight, self.up.T)
+        )
         bias = self.down.bias.view(self.count, -1).index_select(0, index.flatten())
 
         def gathered(weights: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from fedduet.federation.state import (
     under,
     within,
 )
+from fedduet.federation.summaries import summarise
 from fedduet.methods.fedduet.client import DuetClient
-from fedduet.methods.fedduet.orchestrator import Orchestrator, summarise
+from fedduet.methods.fedduet.orchestrator import Orchestrator
 from fedduet.methods.fedduet.settings import Settings
 
 
@@ -105,6 +106,6 @@ class FedDuet(DuetClient[Settings]):
         self, client: State, message: Message, shard: Examples, turn: Turn
     ) -> Message:
         """Without private state: hand over this task's prompt and fusion, and keep nothing."""
-        own = {name: client.pop(name) for name in list(client) if name.startswith("model/")}
-        semantic = {name: v for name, v in own.items() if name.startswith("model/semantic.")}
+        private = {name: client.pop(name) for name in list(client) if name.startswith("model/")}
+        semantic = {name: v for name, v in private.items() if name.startswith("model/semantic.")}
         return {**semantic, "count": shard.count} if semantic else {}

@@ -6,8 +6,11 @@ from torch.optim.adam import adam
 
 from fedduet.federation.method import Setup
 from fedduet.federation.state import Replies, State, restore, snapshot, under, within
+from fedduet.federation.summaries import summarise
 from fedduet.methods.fedduet.losses import gate_loss
 from fedduet.methods.fedduet.settings import ClientSettings, Settings
+
+__all__ = ["Orchestrator", "make_pool", "summarise"]
 
 
 def make_pool(settings: ClientSettings, setup: Setup) -> Tensor:
@@ -21,12 +24,6 @@ def make_pool(settings: ClientSettings, setup: Setup) -> Tensor:
     if setup.anchors is None or len(setup.anchors) != settings.pool_size:
         raise TypeError(f"a K-means pool needs {settings.pool_size} anchors in its Setup")
     return torch.cat([words.expand(settings.pool_size, -1, -1), setup.anchors[:, None]], dim=1)
-
-
-def summarise(features: Tensor, noise: float) -> Tensor:
-    """Eq. 20: the mean of a batch's unit image features, plus Laplace(0, σ) per coordinate."""
-    mean = features.mean(dim=0).cpu()
-    return mean + noise * torch.distributions.Laplace(0.0, 1.0).sample(mean.shape)
 
 
 class Orchestrator:

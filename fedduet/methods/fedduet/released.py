@@ -119,5 +119,5 @@ class Released(FedDuet):
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
         """Within a task, a client is scored with what it has just trained. After it, with the
         average, since it has then handed that over."""
-        own = under("model", within("model", client))
-        return super().predictor(client, {**message, **own}, classes)
+        trained = under("model", within("model", client))
+        return super().predictor(client, {**message, **trained}, classes)

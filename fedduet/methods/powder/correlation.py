@@ -27,9 +27,9 @@ def slot_correlation(signatures: Sequence[Tensor], power: float) -> Tensor:
 
 def class_correlation(signatures: Sequence[Tensor], slot: int, power: float, kept: int) -> Tensor:
     """The `kept` largest entries in each of one slot's rows of H, scaled to sum to 1."""
-    own = signatures[slot]
+    signature = signatures[slot]
     parts = [
-        torch.eye(len(own)) if other == slot else similarity(own, classes, power)
+        torch.eye(len(signature)) if other == slot else similarity(signature, classes, power)
         for other, classes in enumerate(signatures)
     ]
     rows = torch.cat(parts, dim=1)

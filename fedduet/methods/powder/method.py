@@ -127,10 +127,10 @@ class Powder(Method[Settings]):
         return server["correlation"][order[: self.settings.top_k]]
 
     def send(self, server: State, turn: Turn) -> Message:
-        rows = self.nearest(server, own := server[f"own/{turn.client}"])
+        rows = self.nearest(server, held := server[f"own/{turn.client}"])
         return {
             **self.mixtures(server, rows),
-            "shares": rows[:, own],
+            "shares": rows[:, held],
             "related": server[f"related/{turn.client}"],
         }
 
@@ -146,12 +146,14 @@ class Powder(Method[Settings]):
         settings, text = self.settings, self.template(turn.task.classes)
         received, before = to_device(message, self.device), to_device(client, self.device)
         closeness = received["related"].amax(dim=1)
-        own = {part: nn.Parameter(before[part].clone()) for part in PARTS}
+        trained = {part: nn.Parameter(before[part].clone()) for part in PARTS}
 
         def losses(batch: Batch) -> Losses:
             # Θ_o enters mixture i with the weight G_io, so that mixture follows its moves.
             moves = {
-                part: torch.einsum("i,l...->li...", received["shares"], own[part] - before[part])
+                part: torch.einsum(
+                    "i,l...->li...", received["shares"], trained[part] - before[part]
+                )
                 for part in PARTS
             }
             mixtures = {part: received[part] + moves[part].flatten(1, 2) for part in PARTS}
@@ -165,8 +167,8 @@ class Powder(Method[Settings]):
                 )
             return terms
 
-        fit(own.values(), losses, shard, turn, settings)
-        client.update({part: keep(value) for part, value in own.items()})
+        fit(trained.values(), losses, shard, turn, settings)
+        client.update({part: keep(value) for part, value in trained.items()})
         return dict(client)
 
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:

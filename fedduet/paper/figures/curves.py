@@ -20,9 +20,9 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
         for column, axes in zip(columns, line, strict=True):
             axes.set(title=f"{column}\n{row}", xlabel="Classes learned")
             axes.grid(alpha=0.25, linewidth=0.5)
-            for own in grouped(panels.get(f"{column}, {row}", ()), "arm").values():
-                seen = results.read(own[0].slot.job).record.data["classes_seen"]
-                band(axes, seen, own)
+            for curve in grouped(panels.get(f"{column}, {row}", ()), "arm").values():
+                seen = results.read(curve[0].spec.job).record.data["classes_seen"]
+                band(axes, seen, curve)
                 axes.set_xticks(seen[1::2] if len(seen) > 6 else seen)
     legend(figure)
     return Drawing(figure, cells_csv(cells))

@@ -16,7 +16,7 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
     figure, rows = Figure((WIDTH, 4.2)), []
     looks = list(LOOKS.values())[:12]
     for axes, cell in zip(figure.subplots(1, len(cells), squeeze=False)[0], cells, strict=True):
-        run, labels = results.read(cell.slot.job), cell.slot.labels
+        run, labels = results.read(cell.spec.job), cell.spec.labels
         features, tasks = run.array("final/features").astype(np.float32), run.array("final/tasks")
         perplexity = min(30, (len(features) - 1) / 3)
         points = TSNE(perplexity=perplexity, random_state=0).fit_transform(features)
@@ -28,7 +28,7 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
         axes.set(title=title, xticks=[], yticks=[], box_aspect=1)
         axes.spines[:].set(visible=True, color="#BBBBBB")
         rows += [
-            [*cell.slot.key[1:4], t, *xy] for t, xy in zip(tasks, points.tolist(), strict=True)
+            [*cell.spec.key[1:4], t, *xy] for t, xy in zip(tasks, points.tolist(), strict=True)
         ]
     legend(figure)
     return Drawing(figure, as_csv(["dataset", "partition", "tasks", "task", "x", "y"], rows))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedduet.errors import UserError
+from fedduet.core.errors import UserError
 from fedduet.paper.cells import Cell, as_csv
 from fedduet.paper.figures.style import WIDTH, Drawing
 from fedduet.paper.measures import Results
@@ -15,15 +15,17 @@ ACROSS = 6
 
 
 def draw(cells: Sequence[Cell], results: Results) -> Drawing:
-    counts = [results.read(cell.slot.job).array("final/routing") for cell in cells]
+    counts = [results.read(cell.spec.job).array("final/routing") for cell in cells]
     if not counts[0].size:
         raise UserError("Figure 7 shows the parametric experts, which `pathways` has turned off.")
     lines, rows = math.ceil(counts[0].shape[1] / ACROSS), []
     figure = Figure((WIDTH, 0.3 + (0.5 + 1.5 * lines) * len(cells)))
     frames = figure.subfigures(len(cells), squeeze=False)[:, 0]
-    for frame, cell, own in zip(frames, cells, counts, strict=True):
+    for frame, cell, chosen in zip(frames, cells, counts, strict=True):
         shares = (
-            own / own.sum(axis=2, keepdims=True) * results.read(cell.slot.job).job.settings["top_k"]
+            chosen
+            / chosen.sum(axis=2, keepdims=True)
+            * results.read(cell.spec.job).job.settings["top_k"]
         )
         grid = frame.subplots(lines, ACROSS, sharex=True, sharey=True, squeeze=False)
         for block, axes in enumerate(grid.flat):
@@ -38,16 +40,19 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
                 cmap="cividis",
             )
             axes.set(
-                title=f"Block {block}", xlabel="Expert", ylabel="Task", ylim=(len(own) - 0.5, -0.5)
+                title=f"Block {block}",
+                xlabel="Expert",
+                ylabel="Task",
+                ylim=(len(chosen) - 0.5, -0.5),
             )
             axes.locator_params(integer=True, nbins=5)
             axes.label_outer()
         frame.colorbar(mesh, ax=grid, label="Images (%)", pad=0.02)
         frame.suptitle(
-            ", ".join(cell.slot.labels[axis] for axis in ("dataset", "partition", "tasks"))
+            ", ".join(cell.spec.labels[axis] for axis in ("dataset", "partition", "tasks"))
         )
         rows += [
-            [*cell.slot.key[1:4], *place, float(100 * v)] for place, v in np.ndenumerate(shares)
+            [*cell.spec.key[1:4], *place, float(100 * v)] for place, v in np.ndenumerate(shares)
         ]
     header = ["dataset", "partition", "tasks", "task", "block", "expert", "value"]
     return Drawing(figure, as_csv(header, rows))

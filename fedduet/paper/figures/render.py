@@ -10,7 +10,7 @@ from fedduet.paper.cells import fill
 from fedduet.paper.figures import curves, embedding, experts, inversions, tradeoff
 from fedduet.paper.figures.style import RC, Drawing
 from fedduet.paper.measures import Results
-from fedduet.paper.order import Order, Section
+from fedduet.paper.output import Output, Section
 
 DRAWINGS = {
     "curves": curves.draw,
@@ -21,14 +21,14 @@ DRAWINGS = {
 }
 
 
-def write(order: Order, results: Results) -> list[bytes]:
-    figure, data = draw(order.sections[0], results)
-    return [saved(figure, "pdf", order.key), saved(figure, "png", order.key), data]
+def write(output: Output, results: Results) -> list[bytes]:
+    figure, data = draw(output.sections[0], results)
+    return [saved(figure, "pdf", output.key), saved(figure, "png", output.key), data]
 
 
 def draw(section: Section, results: Results) -> Drawing:
     """Cells whose runs are missing from partial `results` are left out."""
-    cells = fill((slot for _, slots in section.parts for slot in slots), results)
+    cells = fill((spec for _, specs in section.parts for spec in specs), results)
     with matplotlib.rc_context(RC):
         drawing = DRAWINGS[section.target.drawing]([c for c in cells if not c.missing], results)
         if not comparable(section):  # a figure travels without its caption

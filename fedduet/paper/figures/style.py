@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedduet.paper.cell_specs import CellSpec
 from fedduet.paper.cells import Cell
-from fedduet.paper.slots import Slot
 from fedduet.paper.targets import FULL_TUNING
 
 WIDTH = 7.0
@@ -52,30 +52,30 @@ class Drawing(NamedTuple):
     csv: bytes
 
 
-def look(slot: Slot) -> dict[str, Any]:
-    spare = zlib.crc32(slot.arm.row.encode())
-    colour, marker = LOOKS.get(slot.arm.row, (SPARE[spare % len(SPARE)], "1234"[spare % 4]))
+def look(spec: CellSpec) -> dict[str, Any]:
+    spare = zlib.crc32(spec.arm.row.encode())
+    colour, marker = LOOKS.get(spec.arm.row, (SPARE[spare % len(SPARE)], "1234"[spare % 4]))
     return {
         "color": colour,
         "marker": marker,
         "markersize": 3.5,
-        "linestyle": "--" if slot.reference else ":" if slot.arm.row in FULL_TUNING else "-",
-        "linewidth": 1.8 if slot.arm.ours else 1,
-        "zorder": 3 if slot.arm.ours else 2,
-        "label": slot.arm.label,
+        "linestyle": "--" if spec.reference else ":" if spec.arm.row in FULL_TUNING else "-",
+        "linewidth": 1.8 if spec.arm.ours else 1,
+        "zorder": 3 if spec.arm.ours else 2,
+        "label": spec.arm.label,
     }
 
 
 def grouped(cells: Iterable[Cell], *axes: str) -> dict[str, list[Cell]]:
     groups = defaultdict(list)
     for cell in cells:
-        groups[", ".join(cell.slot.labels[axis] for axis in axes)].append(cell)
+        groups[", ".join(cell.spec.labels[axis] for axis in axes)].append(cell)
     return groups
 
 
 def band(axes: Axes, x: Sequence[float], cells: Sequence[Cell]) -> None:
     """One method's line, in a band of one standard deviation."""
-    style = look(cells[0].slot)
+    style = look(cells[0].spec)
     mean, std = np.array([(cell.value, cell.std) for cell in cells]).T
     axes.plot(x, mean, **style)
     axes.fill_between(x, mean - std, mean + std, color=style["color"], alpha=0.15, linewidth=0)
@@ -84,5 +84,5 @@ def band(axes: Axes, x: Sequence[float], cells: Sequence[Cell]) -> None:
 def legend(figure: Figure) -> None:
     """One legend for all panels, below them."""
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-    handles = {label: handle for own in pairs for handle, label in own}
+    handles = {label: handle for pair in pairs for handle, label in pair}
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, handlelength=2.8)

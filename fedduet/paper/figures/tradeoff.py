@@ -15,19 +15,19 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
     settings = grouped(cells, "dataset", "partition", "tasks")
     figure = Figure((WIDTH, 0.8 + 5.6 * len(settings)))
     grid = figure.subplots(2 * len(settings), 2).reshape(-1, 4)
-    for (setting, own), (a, b, c, d) in zip(settings.items(), grid, strict=True):
-        arms = [grouped(row, "metric") for row in grouped(own, "arm").values()]
+    for (setting, of_method), (a, b, c, d) in zip(settings.items(), grid, strict=True):
+        arms = [grouped(row, "metric") for row in grouped(of_method, "arm").values()]
         for arm in arms:
             (x,), (y,), utility = arm["Stability"], arm["Plasticity"], arm["Utility"]
-            style = look(x.slot) | {"linestyle": "", "markersize": 6, "label": None}
+            style = look(x.spec) | {"linestyle": "", "markersize": 6, "label": None}
             a.errorbar(x.value, y.value, np.nan_to_num(y.std), np.nan_to_num(x.std), **style)
-            band(b, [cell.slot.seeds[0][0].at for cell in utility], utility)
+            band(b, [cell.spec.seeds[0][0].at for cell in utility], utility)
         a.set(title=f"(a) {setting}", xlabel="Stability (%)", ylabel="Plasticity (%)")
         b.set(title="(b) Utility", xlabel="ζ, the weight on stability", ylabel="Utility (%)")
         _bars(c, [arm["Traffic (MB)"][0] for arm in arms], log=True)
         c.set(title="(c) Traffic", xlabel="MB, log scale")
         memory = [arm["Memory (MiB)"][0] for arm in arms]
-        kinds = {results.read(cell.slot.job).record.memory["kind"] for cell in memory}
+        kinds = {results.read(cell.spec.job).record.memory["kind"] for cell in memory}
         _bars(d, memory, log=False)
         d.set(title="(d) Peak memory", xlabel=f"MiB ({', '.join(sorted(kinds))})")
     legend(figure)
@@ -36,7 +36,7 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
 
 def _bars(axes: Axes, cells: Sequence[Cell], log: bool) -> None:
     values, spreads = np.array([(cell.value, cell.std) for cell in cells]).T
-    colours, places = [look(cell.slot)["color"] for cell in cells], range(len(cells))
+    colours, places = [look(cell.spec)["color"] for cell in cells], range(len(cells))
     axes.barh(places, values, xerr=np.nan_to_num(spreads), color=colours, error_kw={"lw": 0.7})
     if log and values.any():
         axes.set_xscale("log")
@@ -49,5 +49,5 @@ def _bars(axes: Axes, cells: Sequence[Cell], log: bool) -> None:
         text = "none" if not value else f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
         end = max(value + spread, axes.get_xlim()[0])
         axes.annotate(text, (end, place), (2, 0), textcoords="offset points", va="center", size=7)
-    axes.set_yticks(places, [cell.slot.arm.label for cell in cells])
+    axes.set_yticks(places, [cell.spec.arm.label for cell in cells])
     axes.invert_yaxis()

@@ -1,0 +1,174 @@
+"""Writes the results in the README and the manual from measured/: python -m benchmarks.results."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fedduet.core.files import atomic, write_text
+from fedduet.core.source_code import ROOT, digest
+from fedduet.data.source import source
+from fedduet.paper.cell_specs import Key
+from fedduet.paper.figures.style import LOOKS
+from fedduet.paper.measures import METRICS, Stored
+from fedduet.paper.printed import printed
+from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import row_label
+from fedduet.runs.bundle import RUNS
+from fedduet.runs.jobs import Run
+from fedduet.runs.record import Record
+
+PICTURE = ROOT / "docs" / "results.png"
+BY_ROUND = {"i2t_r1": "20", "alignment": "19", "positive_sim": "19", "negative_sim": "19"}
+"""Metrics, with the tables that print them."""
+
+
+def read_runs(bundle: Path) -> pd.DataFrame:
+    """A row for each run, with the largest training sets first."""
+    plans = {name: Plan({"preset": "paper", "optimisers": name}) for name in ("paper", "original")}
+    rows = []
+    for path in sorted(bundle.glob(RUNS)):
+        run = Run(**(record := Record.read(path)).run)
+        variant = run.row.split(";")[0]
+        row = run.method + f":{variant}" * (variant in ("released", "linear"))
+        remarks = [f'"{text}"' for text in run.template]
+        if run.settings != plans["paper"].settings(row).model_dump(mode="json"):
+            original = run.settings == plans["original"].settings(row).model_dump(mode="json")
+            remarks.append("own optimiser" if original else "the preset's settings")
+        data, split = record.data, run.partition
+        scheme = "IID" if split.scheme == "iid" else split.scheme.replace("beta", "β=")
+        study = (
+            f"{record.run['weights']['source']}, {data['label']}, {data['n_train']:,} training and "
+        )
+        rows.append(
+            {
+                "study": f"{study}{data['n_test']:,} test images",
+                "images": data["n_train"],
+                "row": row,
+                "Method": ", ".join([row_label(row), *remarks]),
+                "setting": f"{scheme}, T={split.tasks}",
+                "place": (split.scheme != "iid", -float(split.scheme[4:] or 0), split.tasks),
+                "whole": not run.stop_after_task,
+                "stored": Stored(run, path),
+            }
+        )
+    return pd.DataFrame(rows).sort_values(
+        ["images", "place"], ascending=[False, True], kind="stable"
+    )
+
+
+def accuracy_table(runs: pd.DataFrame) -> str:
+    """Avg / Last as means over the seeds, and below them what the paper prints."""
+    cells = []
+    for (label, setting), group in runs.groupby(["Method", "setting"], sort=False):
+        values = [
+            [METRICS[m].read(run, None) for m in ("avg_acc", "last_acc")] for run in group["stored"]
+        ]
+        cells.append((label, setting, "{:.2f} / {:.2f}".format(*pd.DataFrame(values).mean())))
+    for setting, group in runs.groupby("setting", sort=False):
+        run = group["stored"].iloc[0].job
+        for method in dict.fromkeys([*(stored.job.method for stored in runs["stored"]), "fedduet"]):
+            place = "1", run.data.name, run.partition.scheme, str(run.partition.tasks), method, ""
+            found = [
+                value.text for m in ("avg_acc", "last_acc") if (value := printed(Key(*place, m)))
+            ]
+            if found:
+                cells.append((f"*{row_label(method)}, as printed*", setting, " / ".join(found)))
+    long = pd.DataFrame(cells, columns=["Method", "setting", "text"])
+    table = long.pivot(index="Method", columns="setting", values="text")
+    rows = sorted(table.index, key=lambda label: (label.startswith("*"), label))
+    return markdown(table.loc[rows, list(long["setting"].unique())].fillna("").reset_index())
+
+
+def round_table(runs: pd.DataFrame) -> str:
+    """Tables 19 and 20. Each cell has the printed value in brackets."""
+    rows = []
+    for label, stored in zip(runs["Method"], runs["stored"], strict=True):
+        run = stored.job
+        for round_ in range(run.stop_after_round or run.settings["rounds"]):
+            row = {"Method": label, "Round": str(round_ + 1)}
+            for name, table in BY_ROUND.items():
+                place = table, run.data.name, "iid", "5", "fedduet", f"task=0;round={round_ + 1}"
+                theirs, metric = printed(Key(*place, name)), METRICS[name]
+                ours = f"{metric.read(stored, f'round/{round_}'):.{metric.decimals}f}"
+                row[metric.label] = ours + (f" ({theirs.text})" if theirs else "")
+            rows.append(row)
+    return markdown(pd.DataFrame(rows).drop_duplicates(["Method", "Round"]))
+
+
+def markdown(table: pd.DataFrame) -> str:
+    rule = ["---", *["--:"] * (len(table.columns) - 1)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [table.columns, rule, *table.to_numpy()])
+
+
+def provenance(runs: pd.DataFrame) -> str:
+    def listed(values: Any) -> str:
+        return " and ".join(sorted(set(map(str, values))))
+
+    stored = list(runs["stored"])
+    used = [run.record.environment for run in stored]
+    seeds = listed(run.job.partition.seed for run in stored)
+    devices = listed(re.sub(r", \d+ threads", "", each["device"]) for each in used)
+    size = source(stored[0].job.data.name).size
+    whole = runs["images"].iloc[0] == size.train
+    scale = "the paper's size" if whole else f"**not the paper's size**, which is {size.train:,}"
+    precisions = listed(each["precision"] for each in used)
+    return f"{runs['study'].iloc[0]}: {scale}. Seed {seeds}; {devices}, {precisions}."
+
+
+def sections(runs: pd.DataFrame) -> Iterator[str]:
+    for _, study in runs.groupby("study", sort=False):
+        whole, cut = study[study["whole"]], study[~study["whole"]]
+        tables = [accuracy_table(whole)] if len(whole) else []
+        tables += [round_table(cut)] if len(cut) else []
+        yield "\n".join([provenance(study) + "\n", *tables])
+
+
+def curves(runs: pd.DataFrame) -> pd.DataFrame:
+    """The largest study's plain rows, at IID and its most tasks."""
+    study = runs[runs["whole"] & (runs["study"] == runs["study"].iloc[0])]
+    plain = study[study["Method"] == study["row"].map(row_label)]
+    iid = plain[plain["setting"].str.startswith("IID")]
+    return iid[iid["setting"] == iid["setting"].iloc[-1]].drop_duplicates("row")
+
+
+def picture_key(runs: pd.DataFrame) -> str:
+    return digest([run.job.key for run in curves(runs)["stored"]])[:16]
+
+
+def picture(runs: pd.DataFrame) -> bytes:
+    axes = (figure := Figure((7, 3.2), layout="constrained")).subplots()
+    shown = curves(runs)
+    for row, label, run in zip(shown["row"], shown["Method"], shown["stored"], strict=True):
+        colour, marker = LOOKS[row]
+        steps = run.record.data["classes_seen"], run.accuracy.steps
+        axes.plot(*steps, color=colour, marker=marker, label=label)
+    axes.set_title(f"{shown['study'].iloc[0]}; {shown['setting'].iloc[0]}", fontsize=9)
+    axes.set(xlabel="Classes learned", ylabel="Accuracy on all of them (%)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(png := io.BytesIO(), dpi=130, metadata={"Comment": picture_key(runs)})
+    return png.getvalue()
+
+
+def pages(runs: pd.DataFrame) -> dict[Path, str]:
+    """Each page with the text between its two marks made anew."""
+    texts = list(sections(runs))
+    blocks = {ROOT / "README.md": texts[0], ROOT / "docs" / "results.md": "\n".join(texts)}
+    filled = {}
+    for path, block in blocks.items():
+        before, _, after = path.read_text("utf-8").split("<!-- measured -->\n")
+        filled[path] = "<!-- measured -->\n".join([before, block, after])
+    return filled
+
+
+if __name__ == "__main__":
+    measured = read_runs(ROOT / "measured")
+    for page, text in pages(measured).items():
+        write_text(page, text)
+    with atomic(PICTURE) as scratch:
+        scratch.write_bytes(picture(measured))

@@ -1,0 +1,128 @@
+"""The `fedduet` command. Snakemake's rules call `build` and `render`."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from keyword import iskeyword
+from pathlib import Path
+from typing import Any
+
+from fedduet.cli import commands
+from fedduet.cli.console import logging_to
+from fedduet.core.errors import UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    try:
+        with logging_to(getattr(options, "log", None)):
+            failed = _run(options)
+    except OSError as error:  # of the log itself
+        sys.exit(f"fedduet: {error}")
+    if failed:
+        sys.exit(1)
+
+
+def _run(options: argparse.Namespace) -> bool:
+    """Returns whether the command failed."""
+    log = logging.getLogger("fedduet")
+    try:
+        options.command(options)
+        print(end="", flush=True)
+    except BrokenPipeError:  # as after `| head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        log.error("fedduet: %s", str(error) or "interrupted.")
+    except Exception:
+        log.exception("fedduet: an unexpected error.")
+    else:
+        return False
+    return True
+
+
+def _target(text: str) -> str:
+    """table1, or the path that Snakemake takes for it."""
+    return "report" if text == "all" else Path(text).stem.lower()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fedduet", description=__doc__)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    results, configured, logged = (argparse.ArgumentParser(add_help=False) for _ in range(3))
+    results.add_argument("--results", type=Path, default=Path("results"), metavar="FOLDER")
+    configured.add_argument("--configfile", type=Path, action="append", default=[], metavar="FILE")
+    assignments: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
+    configured.add_argument("--config", default=[], **assignments)
+    logged.add_argument("--log", type=Path, metavar="FILE", help="also append the log to this file")
+    planned = results, configured
+    targets: dict[str, Any] = {"type": _target, "metavar": "TARGET", "help": "table1, figure2, ..."}
+
+    def command(name: str, purpose: str, *parents: argparse.ArgumentParser) -> Callable[..., Any]:
+        subparser = choices.add_parser(name, parents=parents, help=purpose, description=purpose)
+        subparser.set_defaults(command=getattr(commands, name + "_" * iskeyword(name)))
+        return subparser.add_argument
+
+    add = command("init", "lay out the workflow in a folder")
+    add("folder", type=Path, metavar="DIR")
+
+    add = command("methods", "list methods with their default settings", configured)
+    add("names", nargs="*", metavar="METHOD")
+
+    add = command("plan", "the runs, downloads, disk and time that targets still need", *planned)
+    add("names", nargs="*", default=["report"], **targets)
+    add("--no-timing", dest="timing", action="store_false", help="for a host without the device")
+
+    add = command("make", "build targets, one job at a time, without Snakemake", *planned)
+    add("names", nargs="+", **targets)
+
+    add = command("status", "finished, running, failed and pending runs; time left", *planned)
+    add("names", nargs="*", default=["report"], **targets)
+
+    command("report", "write partial.html from the runs that have finished", *planned)
+
+    add = command("export", "add the finished runs of targets to a bundle", *planned)
+    add("names", nargs="*", default=["report"], **targets)
+    add("--to", type=Path, required=True, metavar="FOLDER", help="a bundle, or a new folder")
+
+    add = command("import", "take in the runs of a bundle, and overwrite nothing", *planned)
+    add("bundle", type=Path, metavar="FOLDER")
+
+    add = command("clean", "list what no target of this configuration uses", *planned)
+    add("--remove", action="store_true", help="remove it, apart from runs")
+    add("--runs", action="store_true", help="with --remove, remove the unused runs too")
+
+    add = command("keep", "keep results across an edit that changes none of them", *planned)
+    add("--since", metavar="REVISION", help="compare with this git revision, or this folder")
+    add("--accept-changes", action="store_true", help="list code that differs under a new identity")
+    add("--check", action="store_true", help="test the package's ledger, and change nothing")
+
+    add = command("train", "train and score one run", *planned)
+    add("method", metavar="METHOD")
+    add("--dataset", help="a name, a folder or a CSV file")
+    add("--partition", help="iid, beta0.5, sites, ...")
+    add("--tasks", type=int)
+    add("--seed", type=int)
+    add("--save", action="store_true", help="keep each client's final model")
+
+    add = command("predict", "classify images with a saved model, and print CSV", configured)
+    add("model", type=Path, metavar="MODEL", help="a file that `train --save` wrote")
+    add("images", type=Path, nargs="+", metavar="IMAGE")
+
+    add = command("check", "run the suite that every method passes on a file of your own")
+    add("file", type=Path, metavar="FILE")
+    add(
+        "--public", default="", metavar="REGEX", help="entries of a client's state that may be sent"
+    )
+    add("--learn-with", default=[], help="settings for learning the small task", **assignments)
+
+    add = command("build", "run one job whose inputs exist", results, logged)
+    add("job", metavar="JSON", help="as `snakemake --printshellcmds` shows it")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--threads", type=int)
+    add("--compile", action="store_true", help="use torch.compile")
+
+    add = command("render", "write a planned table or figure", results, logged)
+    add("request", type=Path, metavar="FILE", help="a file in results/store/requests")
+    return parser

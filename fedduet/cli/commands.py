@@ -1,0 +1,203 @@
+"""What each `fedduet` command does."""
+
+import json
+import subprocess
+import sys
+from argparse import Namespace
+from functools import reduce
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedduet import api
+from fedduet.cli.init import lay_out
+from fedduet.config import own_method_files, read_yaml
+from fedduet.config.spelling import method_name
+from fedduet.core.compute import Compute
+from fedduet.core.errors import UserError
+from fedduet.core.files import write_text
+from fedduet.core.job import Job
+from fedduet.keep import command
+from fedduet.paper.cells import as_csv
+from fedduet.paper.measures import Results
+from fedduet.paper.output import Output, checked_plan
+from fedduet.paper.request import announce, read_request
+from fedduet.pipeline.cost.forecast import Forecast, size_text
+from fedduet.pipeline.plan import Plan
+from fedduet.pipeline.status import describe
+from fedduet.pipeline.unused import running, unused
+from fedduet.pipeline.worker import ensure_apart, work
+from fedduet.plugins.registry import Methods
+from fedduet.runs import bundle
+from fedduet.runs.repair import set_aside
+from fedduet.runs.repeats import explain
+
+
+def methods(options: Namespace) -> None:
+    known = _methods(options)
+    for name in [method_name(text, known) for text in options.names] or known.names:
+        found = known.declaration(name)
+        variants = "".join(f", variant {name}:{variant}" for variant in found.about.variants)
+        print(f"{name}:  # {found.about.label}{variants}")
+        for key, value in found.settings().model_dump(mode="json").items():
+            print(f"  {key}: {json.dumps(value)}")
+
+
+def make(options: Namespace) -> None:
+    plan = _plan(options)
+    outputs = [Output(plan, name) for name in options.names]
+    for output in outputs:
+        set_aside(output.jobs.values(), options.results)
+        announce(output)
+        for job in output.jobs.values():
+            ensure_apart(job, options.results, plan.config)
+        output.publish()
+        print(options.results / output.files[0])
+
+
+def status(options: Namespace) -> None:
+    print(describe(_jobs(_plan(options), options.names), options.results))
+
+
+def plan(options: Namespace) -> None:
+    config = (planned := _plan(options)).config
+    ahead = Forecast(_jobs(planned, options.names), options.results)
+    print(*explain(ahead.runs, options.results), ahead.needs(), sep="\n", flush=True)
+    if options.timing and ahead.runs:
+        print(ahead.time(config.compute()))
+
+
+def report(options: Namespace) -> None:
+    from fedduet.paper.report import write  # matplotlib is slow to import
+
+    page, *_ = write(Output(_plan(options), "report"), Results(options.results, partial=True))
+    write_text(path := options.results / "partial.html", page.decode())
+    print(path)
+
+
+def export(options: Namespace) -> None:
+    jobs = _jobs(_plan(options), options.names)
+    new, present, unfinished = bundle.export(jobs, options.results, options.to.expanduser())
+    print(f"{options.to}: {new} runs added, {present} there already, {unfinished} not finished.")
+
+
+def import_(options: Namespace) -> None:
+    known = _methods(options)
+    new, present, _ = bundle.take_in(folder := options.bundle.expanduser(), options.results)
+    print(f"{options.results}: {new} runs imported, {present} there already.")
+    if other := len(bundle.outdated(folder, known)):
+        print(f"{other} of them came from code that is not here, so no table will use them.")
+
+
+def clean(options: Namespace) -> None:
+    found = unused(_jobs(_plan(options), ["report"]), options.results)
+    doomed = [entry for entry in found if options.remove and (options.runs or not entry.trained)]
+    if doomed and (busy := running(options.results)):
+        raise UserError(f"a job is at work in {busy[0]}, and may need these. Call again later.")
+    for entry in found:
+        if entry in doomed:
+            entry.remove()
+        state = "removed" if entry in doomed else "unused"
+        print(f"{state:8}{size_text(entry.size / 1e6):>9}  {entry.folder}")
+    if not found:
+        print("Nothing is unused.")
+    elif left := [entry for entry in found if entry not in doomed]:
+        size = size_text(sum(entry.size for entry in left) / 1e6)
+        print(
+            f"{size} is unused under this configuration; "
+            "another may use it. --remove frees what can be built again, and --remove --runs the "
+            "runs too."
+        )
+
+
+def keep(options: Namespace) -> None:
+    if options.check:
+        command.check()
+    else:
+        command.keep(_methods(options), options.results, options.since, options.accept_changes)
+
+
+def build(options: Namespace) -> None:
+    compute = Compute(options.device, options.threads, options.compile)
+    work(options.job, options.results, options.log, compute)
+
+
+def render(options: Namespace) -> None:
+    read_request(options.request, options.results).publish()
+
+
+def train(options: Namespace) -> None:
+    chosen = options.method, options.dataset, options.partition, options.tasks, options.seed
+    result = api.train(*chosen, save=options.save, config=_config(options), results=options.results)
+    print(f"Avg {result.avg_acc:.2f}, Last {result.last_acc:.2f}")
+    print(result.path, *result.models, sep="\n")
+
+
+def predict(options: Namespace) -> None:
+    model = api.load_model(options.model, own_method_files(_config(options)))
+    sys.stdout.buffer.write(as_csv(("path", "label", "probability"), model.predict(options.images)))
+
+
+def check(options: Namespace) -> None:
+    known = Methods([options.file])
+    known.declaration(*known.files)
+    if not find_spec("pytest"):
+        raise UserError("the suite needs pytest: pip install pytest")
+    suite = [
+        "--pyargs",
+        "fedduet.testing.method_suite",
+        "-p",
+        "fedduet.testing.fixtures",
+        "--noconftest",
+    ]
+    chosen = [f"--method={options.file}", f"--public={options.public}"]
+    chosen.append(f"--learn-with={json.dumps(dict(map(_assignment, options.learn_with)))}")
+    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider", "--override-ini=addopts="]
+    if subprocess.call([sys.executable, "-m", "pytest", *suite, *chosen, *quiet]):
+        raise UserError(f"{options.file} does not pass the suite.")
+
+
+def init(options: Namespace) -> None:
+    lay_out(options.folder.expanduser())
+    print(f"In {options.folder}, try: snakemake --cores all results/table1.tex")
+
+
+def _config(options: Namespace) -> dict[str, Any]:
+    """As Snakemake layers it: ./config.yaml, then --configfile, then --config."""
+    files = [Path("config.yaml")] if Path("config.yaml").exists() else []
+    layers = [*map(read_yaml, files + options.configfile), dict(map(_assignment, options.config))]
+    return reduce(_merged, layers)
+
+
+def _methods(options: Namespace) -> Methods:
+    return Methods(own_method_files(_config(options)))
+
+
+def _plan(options: Namespace) -> Plan:
+    plan = checked_plan(_config(options), options.results)
+    print(plan.banner(), file=sys.stderr)
+    return plan
+
+
+def _merged(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: _merged(below.get(key), value) for key, value in above.items()}
+    return above
+
+
+def _jobs(plan: Plan, names: list[str]) -> list[Job]:
+    return list(
+        {key: job for name in names for key, job in Output(plan, name).jobs.items()}.values()
+    )
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"--config takes KEY=VALUE, not {text!r}.")
+    try:
+        return key, yaml.load(value, yaml.BaseLoader)  # strings, as Snakemake passes them
+    except yaml.YAMLError as error:
+        raise UserError(f"cannot read the value of {key}: {error}") from error

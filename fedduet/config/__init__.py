@@ -1,0 +1,234 @@
+"""The configuration: a preset from workflow/presets, and the user's keys on top of it."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from fedduet.backbone.jobs import MixedPrecision
+from fedduet.config.class_order import read_class_order
+from fedduet.config.presets import presets
+from fedduet.config.spelling import respelt, tidied
+from fedduet.core.compute import Compute
+from fedduet.core.errors import UserError, unknown
+from fedduet.core.values import Value
+from fedduet.data.jobs import Sample, Scheme
+from fedduet.evaluation.counts import Protocol
+from fedduet.plugins.registry import Methods
+
+T = TypeVar("T")
+V = TypeVar("V", bound=Value)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads yes, no, on and off as these
+        raise ValueError("it should be a number")
+    return value
+
+
+def _precision(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:  # which has a fault for each member of the union
+        raise ValueError("it should be true, false or always") from None
+
+
+def _class_order(value: Any) -> Any:
+    if isinstance(order := read_class_order(value), int) and not 0 <= order < 2**32:
+        raise ValueError("a seed lies between 0 and 2³² − 1")
+    return order
+
+
+def _template(text: str) -> str:
+    if text.count("{}") != 1:
+        raise ValueError("it should have {} once, for the class name")
+    return text
+
+
+def _distinct(values: list[T]) -> list[T]:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return values
+
+
+Choices = Annotated[
+    list[T],
+    Field(min_length=1, max_length=100),
+    BeforeValidator(_listed),
+    AfterValidator(_distinct),
+]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+Few = Annotated[int, Field(gt=0, le=1000), BeforeValidator(_number)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
+
+
+class Experiment(Value):
+    """A table of your own. The lists that it leaves out are the configuration's."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    methods: Choices[str]
+    sweep: dict[str, Choices[Any]] = Field({})
+    """Values by setting. Each method gets a row for every combination."""
+    metrics: Choices[str] = Field(["avg_acc", "last_acc"])
+    caption: str = ""
+    datasets: Choices[str] | None = None
+    partitions: Choices[Scheme] | None = None
+    tasks: Choices[Few] | None = None
+    seeds: Choices[Seed] | None = None
+    validation: float | None = Field(None, ge=0, lt=1)
+
+
+class OwnMethods(Value):
+    """These are read first, since other keys name their methods."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    own_methods: Annotated[list[Path], BeforeValidator(lambda v: _listed(v or []))] = Field([])
+    """Python files, each of which adds the method that it is named after."""
+
+
+class Config(OwnMethods):
+    """fedduet's configuration. The preset supplies every key that is left out."""
+
+    preset: str = "demo"
+    """demo, quick, paper, or another file in workflow/presets."""
+    backbone: str = "ViT-B-16-quickgelu:openai"
+    """An open_clip NAME:TAG, hf-hub:ID, local-dir:FOLDER, or demo."""
+    archives: Path | None = None
+    """A folder searched recursively for the official file names before any download."""
+    store: Path | None = None
+    """A folder, such as scratch space, for all that can be built again. null: results/store."""
+    verify: bool = True
+    """false accepts archives that are not the official ones, and marks the results."""
+    train_per_class: Count | None = None
+    """Keep only so many training images of each class."""
+    test_per_class: Count | None = None
+    """Keep only so many test images of each class."""
+    sample: Sample = "first"
+    """Which those are: a fixed random sample, or the first by file name, which is biased."""
+    validation: float = Field(0, ge=0, lt=1)
+    """A share of the training images, held out and scored in place of the test set."""
+    methods: Choices[str] | None = None
+    """The rows of a table, each METHOD or METHOD:VARIANT. null: the table's own."""
+    datasets: Choices[str] | None = None
+    """Names, folders or CSV files. A table takes those of its kind of stream. null: its own."""
+    partitions: Choices[Scheme] | None = None
+    """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
+    tasks: Choices[Few] | None = None
+    """Numbers of tasks. null: the table's own."""
+    class_order: Annotated[
+        Seed | tuple[int, ...] | None,
+        BeforeValidator(_class_order, json_schema_input_type=str | int | list[int] | None),
+    ] = None
+    """A seed, a list of class numbers, or a file with one. null: the dataset's usual order."""
+    initial_classes: Count | None = None
+    """The classes in the first task. The other tasks share the rest. null: equal tasks."""
+    template: Choices[Annotated[str, AfterValidator(_template)]] | None = None
+    """A text with {} for the class name, or several to average. null: each method's own."""
+    seeds: Choices[Seed] = Field([42, 2005, 2026])
+    """Each cell is the mean over these."""
+    clients: Few = 5
+    """The number of clients."""
+    rounds: Few = 10
+    """Rounds per task."""
+    stop_after_task: Few | None = None
+    """End each run after this task, from 1. It is then a result of its own."""
+    stop_after_round: Few | None = None
+    """End it after this round of that task, or of the first."""
+    participation: float = Field(1, gt=0, le=1)
+    """The share of the clients that takes part in a round."""
+    random_crop: bool = False
+    """Train on random resized crops, which turns feature caching off."""
+    optimisers: Literal["paper", "original"] = "paper"
+    """paper: Adam at 3e-5 with batch 16 for every method. original: each method's own."""
+    evaluation: Protocol = "dealt"
+    """How test images are shared among clients with private state."""
+    settings: dict[str, dict[str, Any]] = Field({})
+    """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
+    experiments: dict[str, Experiment] = Field({})
+    """Tables of your own, by name."""
+    mixed_precision: Annotated[MixedPrecision, WrapValidator(_precision)] = True
+    """Run the towers in bfloat16 on a GPU (float16 if it lacks that). always: on a CPU too."""
+    compile: bool = False
+    """Pass the towers' blocks through torch.compile."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU if there is one."""
+    threads: Few = 4
+    """CPU threads per job."""
+
+    def compute(self) -> Compute:
+        """On this machine."""
+        return Compute(self.device, min(self.threads, os.cpu_count() or 1), self.compile)
+
+
+def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
+    """`kind(**values)`, with every fault reported by key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"]))
+            if fault["type"] == "extra_forbidden":
+                *outer, inner = map(str, fault["loc"])
+                message = unknown("key", inner, (Experiment if outer else kind).model_fields)
+                faults.append(f"{'.'.join(outer)}: {message}" if outer else message)
+            else:
+                message = fault["msg"].removeprefix("Value error, ")
+                given = reprlib.repr(fault["input"])
+                faults.append(f"{key} is {given}: {message}." if key else f"{message}.")
+        raise UserError(f"{where}: " + "\n".join(faults)) from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.expanduser().read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold `key: value` lines.")
+    return content
+
+
+def read_preset(name: str) -> dict[str, Any]:
+    if name not in (known := presets()):
+        raise UserError(unknown("preset", name, known))
+    return read_yaml(known[name])
+
+
+def own_method_files(given: Mapping[str, Any]) -> list[Path]:
+    files = _on_preset(tidied(given)).get("own_methods")
+    return validated(OwnMethods, {"own_methods": files}, "configuration").own_methods
+
+
+def load_config(given: Mapping[str, Any], methods: Methods | None = None) -> Config:
+    """The preset's keys, replaced by those `given`.
+
+    The result's `settings` are the user's alone: a variant stands between them and the preset's.
+    """
+    return validated(
+        Config,
+        _on_preset(respelt(given, methods or Methods(own_method_files(given)))),
+        "configuration",
+    )
+
+
+def _on_preset(given: dict[str, Any]) -> dict[str, Any]:
+    return tidied(read_preset(str(given.get("preset", Config().preset)))) | given

@@ -1,0 +1,163 @@
+"""Reading the package's own modules without importing them, and the fingerprint of their code."""
+
+import ast
+import hashlib
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any
+
+from fedduet.aliases import present_modules
+from fedduet.core.errors import UserError
+
+ROOT = Path(__file__).resolve().parents[2]
+PACKED = ROOT / "fedduet" / "layout"
+LAYOUT = PACKED if PACKED.is_dir() else ROOT
+"""Where the workflow lies: inside the package in a wheel, and beside it in a checkout."""
+METHODS = "fedduet.methods"
+_READ: dict[Path, bytes] = {}
+"""The package's files as this process first read them. Its keys are made from these."""
+
+
+def locate(module: str) -> Path | None:
+    """The file of a fedduet module; None for any other name."""
+    parts = module.split(".")
+    if parts[0] != "fedduet":
+        return None
+    base = ROOT.joinpath(*parts)
+    for path in (base / "__init__.py", base.with_suffix(".py")):
+        # By listing, since a file system that ignores case would take `Settings` for settings.py.
+        if path.is_file() and path in path.parent.iterdir():
+            return path
+    return None
+
+
+@cache
+def module_file(module: str) -> Path:
+    if (path := locate(module)) is None:
+        raise UserError(f"there is no module {module}.")
+    return path
+
+
+@cache
+def submodules(package: str) -> list[str]:
+    """The names of the public modules in `package`."""
+    names = {path.stem for path in ROOT.joinpath(*package.split(".")).iterdir()}
+    public = (name for name in names if name.isidentifier() and not name.startswith("_"))
+    return sorted(name for name in public if locate(f"{package}.{name}"))
+
+
+@cache
+def parse(module: str) -> ast.Module:
+    path = module_file(module)
+    _READ.setdefault(path, path.read_bytes())
+    return parse_file(path)
+
+
+def parse_file(path: Path) -> ast.Module:
+    try:
+        return ast.parse(read(path), str(path))
+    except SyntaxError as error:
+        raise UserError(f"{path}, line {error.lineno}: {error.msg}") from error
+
+
+def read(path: Path) -> bytes:
+    return _READ[path] if path in _READ else path.read_bytes()
+
+
+def reread() -> bool:
+    """Forget what was read if any of it has been edited since, and say whether it has."""
+    if edited := any(not path.exists() or path.read_bytes() != _READ[path] for path in _READ):
+        _READ.clear()
+        for function in (parse, fingerprint, closure, imports, module_hash):
+            function.cache_clear()
+    return edited
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+@cache
+def fingerprint(*modules: str) -> str:
+    """A hash of `modules` and all that they import from fedduet."""
+    return digest([(module, module_hash(module)) for module in closure(*modules)])
+
+
+@cache
+def closure(*modules: str) -> list[str]:
+    found: set[str] = set()
+    pending = list(modules)
+    while pending:
+        if (module := pending.pop()) not in found:
+            found.add(module)
+            pending.extend(imports(module))
+    return sorted(found)
+
+
+@cache
+def imports(module: str) -> list[str]:
+    package = module.rpartition(".")[0]
+    within = module if module_file(module).stem == "__init__" else package
+    named = (package, *imported_names(parse(module), within))
+    return [now for name in named for now in present_modules(name) if locate(now)]
+
+
+def imported_names(tree: ast.Module, package: str) -> Iterator[str]:
+    """All that may name a module in the import statements of a file in `package`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            yield (source := resolve_name("." * node.level + (node.module or ""), package))
+            yield from (f"{source}.{alias.name}" for alias in node.names)
+
+
+@cache
+def module_hash(module: str) -> str:
+    return source_hash(parse(module))
+
+
+def source_hash(source: ast.Module | bytes, with_text: bool = False) -> str:
+    """Blind to comments, docstrings and layout, and unless asked to labels and messages."""
+    tree = ast.parse(source) if isinstance(source, bytes) else source
+    return hashlib.sha256(ascii(_plain(tree, with_text)).encode()).hexdigest()
+
+
+def _plain(node: Any, with_text: bool) -> Any:
+    """A syntax tree as nested lists. Unlike `ast.dump`, this is equal across Python versions."""
+    if isinstance(node, list):
+        return [_plain(item, with_text) for item in node if not _is_docstring(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    node = node if with_text else _without_text(node)
+    fields = [(name, _plain(value, with_text)) for name, value in sorted(ast.iter_fields(node))]
+    return [type(node).__name__, [field for field in fields if field[1] not in (None, [])]]
+
+
+def _without_text(node: ast.AST) -> ast.AST:
+    """Drops the message of a `raise` or a log call, and the label of an `About` or a `Source`."""
+
+    def bare(call: ast.Call) -> ast.Call:
+        worded = call.args and _is_text(call.args[0])
+        keywords = [k for k in call.keywords if k.arg not in ("label", "variant_labels")]
+        return ast.Call(call.func, call.args[1:] if worded else call.args, keywords)
+
+    if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+        return ast.Raise(bare(node.exc), node.cause)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+        name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
+        logs = name in ("info", "warning", "error") and ast.unparse(node.func) == f"log.{name}"
+        if logs or name in ("About", "Source"):
+            return bare(node)
+    return node
+
+
+def _is_text(node: ast.AST) -> bool:
+    constant = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return constant or isinstance(node, ast.JoinedStr)
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

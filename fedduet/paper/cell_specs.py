@@ -1,0 +1,247 @@
+"""Planning a part: a spec for each of its numbers, with the jobs that will fill it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from fedduet.core.job import Job
+from fedduet.data.jobs import SITES, concentration
+from fedduet.paper.measures import METRICS
+from fedduet.paper.targets import FULL_TUNING, PEFT, READINGS, REFERENCES, Arm, Part
+from fedduet.pipeline.plan import Plan
+from fedduet.runs.jobs import Run
+
+PANEL_AXES = ("dataset", "partition", "tasks", "stage")
+
+
+class Key(NamedTuple):
+    """The columns of reported.csv that say which number this is."""
+
+    table: str
+    dataset: str
+    partition: str
+    tasks: str
+    method: str
+    variant: str
+    metric: str
+
+
+class Term(NamedTuple):
+    job: Job
+    metric: str
+    at: Any
+
+
+@dataclass(frozen=True)
+class CellSpec:
+    key: Key
+    labels: Mapping[str, str]
+    """Its place on each axis."""
+    seeds: Sequence[Sequence[Term]]
+    """For each seed, the measurements whose mean is that seed's value."""
+    arm: Arm
+    printed_as: Key | None
+    """The paper's number that it corresponds to. The demo's data stands in for the paper's."""
+    reference: bool = False
+
+    @property
+    def job(self) -> Job:
+        """The first of its jobs."""
+        return self.seeds[0][0].job
+
+    def panel(self, part: Part) -> str:
+        axes = (axis for axis in PANEL_AXES if axis not in (part.rows, *part.columns))
+        return ", ".join(self.labels[axis] for axis in axes if self.labels.get(axis))
+
+    def column(self, part: Part) -> tuple[str, ...]:
+        return tuple(self.labels.get(axis, "") for axis in part.columns)
+
+
+def plan_part(plan: Plan, part: Part) -> list[CellSpec]:
+    planner = {"attack": _attack_specs, "dataset": _size_specs}.get(part.each, _run_specs)
+    specs = list(planner(plan, part))
+    return specs + _row_means(part, specs) if part.mean else specs
+
+
+def grid(plan: Plan, part: Part) -> list[tuple[str, str, int]]:
+    """The part's datasets, partitions and numbers of tasks under this configuration."""
+    cells: list[tuple[str, str, int]] = []
+    for dataset in plan.datasets(part.datasets):
+        partitions, parts = plan.choices("partitions", part.partitions), plan.source(dataset).parts
+        if plan.sites(dataset) and not (part.clients or plan.given.get("partitions")):
+            partitions = [SITES]
+        tasks = [len(parts)] if parts else plan.choices("tasks", part.tasks)
+        cells += product([dataset], partitions, tasks)
+    return cells
+
+
+def reading(plan: Plan) -> str:
+    """The Fed-Duet of its own tables: the paper's, unless `methods` has only the released one."""
+    return next((row for row in READINGS if row in (plan.config.methods or ())), READINGS[0])
+
+
+def _arms(plan: Plan, part: Part) -> list[Arm]:
+    added = [name for name in plan.methods.names if name not in FULL_TUNING + PEFT + REFERENCES]
+    usual = [*part.methods, *READINGS[1:] * ("fedduet" in part.methods), *added, *REFERENCES]
+    ours, arms = reading(plan), []
+    for row in (plan.config.methods or usual) if part.methods else ():
+        if not (part.arms and row == ours):  # it is among the part's own arms
+            arms.append(
+                Arm(plan.methods.label(row), row.partition(":")[2], ours=row == ours, row=row)
+            )
+    variations = (replace(arm, row=ours) if part.follows_reading else arm for arm in part.arms)
+    return sorted([*arms, *variations], key=lambda arm: _is_reference(plan, arm))
+
+
+def _variant(arm: Arm, *more: str) -> str:
+    """Its name in CSV files."""
+    parts = [arm.row.partition(":")[2], *arm.variant.split(";"), *more]
+    return ";".join(dict.fromkeys(filter(None, parts)))
+
+
+def _as_printed(key: Key, dataset: str) -> Key:
+    """The paper has one Fed-Duet, which either reading may have given, and names no head."""
+    variant = ";".join(
+        word for word in key.variant.split(";") if word not in ("released", "linear")
+    )
+    return key._replace(dataset=dataset, variant=variant)
+
+
+def _is_reference(plan: Plan, arm: Arm) -> bool:
+    return plan.methods.declaration(arm.row.partition(":")[0]).about.reference
+
+
+def _run_specs(plan: Plan, part: Part) -> Iterator[CellSpec]:
+    for arm, (dataset, partition, tasks) in product(_arms(plan, part), grid(plan, part)):
+        how: dict[str, Any] = {
+            "swept": arm.settings,
+            "clients": part.clients,
+            "pruned": part.pruned,
+            "first_task_only": part.each == "round",
+        }
+        runs = [plan.run(arm.row, dataset, partition, tasks, s, **how) for s in _seeds(plan, part)]
+        papers = _papers_dataset(plan, part, dataset)
+        place = {
+            "dataset": plan.source(dataset).label,
+            "partition": _partition_label(partition),
+            "tasks": f"T={tasks}",
+            "arm": arm.label,
+            "across": arm.across,
+        }
+        papers_tasks = tasks in part.tasks or bool(plan.source(dataset).parts)
+        in_paper = papers and papers_tasks and partition in part.partitions
+        for (at, suffix, labels), name in product(
+            _moments(plan, part, dataset, runs[0]), part.metrics
+        ):
+            variant = _variant(arm, "backbone=compressed" * part.pruned, suffix)
+            table = part.ids.get(dataset, part.id)
+            key = Key(table, dataset, partition, str(tasks), runs[0].method, variant, name)
+            yield CellSpec(
+                key,
+                place | {"metric": METRICS[name].label, "group": METRICS[name].group} | labels,
+                [[Term(run, name, at)] for run in runs],
+                arm,
+                _as_printed(key, papers) if in_paper else None,
+                _is_reference(plan, arm),
+            )
+
+
+def _moments(
+    plan: Plan, part: Part, dataset: str, run: Run
+) -> list[tuple[Any, str, dict[str, str]]]:
+    """Where a run is measured: the metric's argument, its name in CSV files, and its labels."""
+    if part.each == "task":
+        return [(i, f"task={i}", {"step": f"Task {i}"}) for i in range(run.steps)]
+    if part.each == "part":
+        parts = enumerate(list(plan.source(dataset).parts.items())[: run.steps])
+        return [(i, f"column={name}", {"step": label}) for i, (name, label) in parts]
+    if part.each == "zeta":
+        return [(i / 10, f"zeta={i / 10:g}", {}) for i in range(11)]
+    if part.each == "round":
+        settings: Any = plan.settings(reading(plan))
+        rounds = range(run.stop_after_round or settings.rounds)
+        stages = [1 + (settings.stage(r) != settings.stage(0)) for r in rounds]
+        return [
+            (f"round/{r}", f"task=0;round={r + 1}", {"step": str(r + 1), "stage": f"stage {stage}"})
+            for r, stage in enumerate(stages)
+        ]
+    return [(None, "", {})]
+
+
+def _attack_specs(plan: Plan, part: Part) -> Iterator[CellSpec]:
+    for dataset in plan.datasets(part.datasets):
+        jobs = [plan.inversion(dataset, seed) for seed in _seeds(plan, part)]
+        papers = _papers_dataset(plan, part, dataset)
+        cases = product(enumerate(jobs[0].attacks), enumerate(jobs[0].steps), part.metrics)
+        for (attack, (batch, noise)), (moment, step), name in cases:
+            variant = f"sigma={noise:g};iter={step}" + ";batch=1" * (batch == 1)
+            key = Key(part.id, dataset, "", "", "fedduet", variant, name)
+            labels = {
+                "dataset": plan.source(dataset).label,
+                "across": f"Batch of {batch}",
+                "group": f"σ={noise:g}",
+                "step": str(step),
+                "metric": METRICS[name].label,
+            }
+            seeds = [[Term(job, name, (attack, moment))] for job in jobs]
+            yield CellSpec(key, labels, seeds, Arm(""), key if papers else None)
+
+
+def _size_specs(plan: Plan, part: Part) -> Iterator[CellSpec]:
+    streams = defaultdict(list)
+    for name in part.datasets:
+        streams[plan.source(name).stream].append(name)
+    for dataset in (name for names in streams.values() for name in plan.datasets(names)):
+        origin = plan.source(dataset)
+        members: list[tuple[Any, tuple[str, str]]] = [(None, (dataset, origin.label))]
+        if origin.stream == "task" and origin.archives:
+            members = list(enumerate(origin.parts.items()))
+        for (at, (name, label)), metric in product(members, part.metrics):
+            key = Key(part.id, name, "", "", "", "", metric)
+            labels = {"dataset": label, "metric": METRICS[metric].label}
+            yield CellSpec(key, labels, [[Term(plan.data(dataset), metric, at)]], Arm(""), key)
+
+
+def _row_means(part: Part, specs: list[CellSpec]) -> list[CellSpec]:
+    rows = defaultdict(list)
+    for spec in specs:
+        rows[spec.panel(part), spec.arm.label].append(spec)
+    means = []
+    for row in rows.values():
+        first = row[0]
+        common = {
+            name: values[0] if len(set(values)) == 1 else ""
+            for name, *values in zip(Key._fields, *(s.key for s in row), strict=True)
+        }
+        key = Key(**common | {"variant": _variant(first.arm), "metric": part.mean})
+        printed_as = None
+        if first.printed_as and all(spec.printed_as for spec in row):
+            printed_as = _as_printed(key, key.dataset and first.printed_as.dataset)
+        labels = {**first.labels, **{str(axis): "" for axis in part.columns}}
+        labels[part.columns[-1]] = "Average"
+        seeds = [
+            [term for terms in of_seed for term in terms]
+            for of_seed in zip(*(s.seeds for s in row), strict=True)
+        ]
+        means.append(replace(first, key=key, labels=labels, seeds=seeds, printed_as=printed_as))
+    return means
+
+
+def _seeds(plan: Plan, part: Part) -> list[int]:
+    return plan.config.seeds[: 1 if part.one_seed else None]
+
+
+def _partition_label(scheme: str) -> str:
+    if (beta := concentration(scheme)) is None:
+        return "Own sites" if scheme == SITES else "IID"
+    return f"Non-IID (β={beta:g})"
+
+
+def _papers_dataset(plan: Plan, part: Part, dataset: str) -> str:
+    """The one whose printed values stand beside ours. Only the demo's stand in for another."""
+    data = plan.data(dataset)
+    if dataset in part.datasets and not data.own:
+        return dataset
+    return "" if data.archives or data.own else part.datasets[0]

@@ -1,0 +1,103 @@
+"""What a grid still needs before it starts: runs, downloads, disk and device time."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+from fedduet.backbone.jobs import Features, Weights
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.job import Job, with_inputs
+from fedduet.data.jobs import Data
+from fedduet.data.source import source_of
+from fedduet.evaluation.jobs import Inversion
+from fedduet.pipeline.cost.work import duration, images
+from fedduet.runs.jobs import Run
+
+FEATURE_KB, WEIGHTS_MB, RECORD_MB, INSPECTION_MB = 26.6, 600, 0.3, 4.2
+"""At ViT-B/16's size."""
+
+
+class Forecast:
+    def __init__(self, jobs: list[Job], results: Path) -> None:
+        self.planned = sum(isinstance(job, Run) for job in jobs)
+        waiting = [job for job in jobs if not job.output(results).exists()]
+        self.jobs = [job for job in with_inputs(waiting) if not job.output(results).exists()]
+        self.runs = [job for job in self.jobs if isinstance(job, Run)]
+
+    def needs(self) -> str:
+        """All but the time, which alone needs torch and the device."""
+        downloads = self._downloads()
+        data = [job for job in self.jobs if isinstance(job, Data) and not job.whole]
+        features = [job for job in self.jobs if isinstance(job, Features)]
+        inspected = sum("inspected" in run.traits for run in self.runs)
+        disk = {
+            "downloads": sum(downloads.values()),
+            "images": sum(sum(images(d)) * source_of(d).size.image_kb for d in data) / 1000,
+            "features": sum(sum(images(job.data)) for job in features) * FEATURE_KB / 1000,
+            "weights": WEIGHTS_MB * sum(isinstance(job, Weights) for job in self.jobs),
+            "records": RECORD_MB * len(self.runs) + INSPECTION_MB * inspected,
+        }
+        return "\n".join(
+            [
+                f"Runs: {len(self.runs)} to do, of {self.planned}",
+                _sizes("Downloads", downloads),
+                _sizes("Disk, with a backbone of ViT-B/16's size", disk),
+            ]
+        )
+
+    def time(self, compute: Compute = AUTO) -> str:
+        """Times each method briefly on this machine's device."""
+        started = time.perf_counter()
+        from fedduet.pipeline.cost.stopwatch import Stopwatch
+
+        watch = Stopwatch(self.runs, compute)
+        start_up = time.perf_counter() - started  # each job pays for the imports and the model
+        counts = Counter(run.method for run in self.runs)
+        seconds: dict[str, float] = {}
+        checkpoint = 0
+        for method, count in counts.items():
+            runs = [run for run in self.runs if run.method == method]
+            with compute.thread_limit():
+                pace = watch.pace(runs)
+            seconds[f"{method}, {count} runs"] = sum(start_up + pace.seconds(run) for run in runs)
+            checkpoint = max(checkpoint, *map(pace.checkpoint_bytes, runs))
+        if passes := list(filter(None, map(_passes, self.jobs))):
+            seconds["features and inversions"] = len(passes) * start_up + sum(passes) * watch.image
+        total = sum(seconds.values())
+        hours = f"{total / 3600:.2f} device-hours"
+        return "\n".join(
+            [
+                f"Checkpoints: up to {size_text(checkpoint / 1e6)} for each job while it runs",
+                f"Time on {watch.hardware}: about {duration(total)}, or {hours}",
+                *(f"  {name:32} {duration(spent)}" for name, spent in seconds.items()),
+            ]
+        )
+
+    def _downloads(self) -> dict[str, float]:
+        """Megabytes by name. A dataset counts whole if any of its files is missing."""
+        missing, found = {job.key for job in self.jobs}, {}
+        data = [job for job in self.jobs if isinstance(job, Data)]
+        for dataset in sorted(data, key=lambda job: -len(job.archives)):
+            if keys := missing & {archive.key for archive in dataset.archives}:
+                found[source_of(dataset).label] = float(source_of(dataset).size.download_mb)
+                missing -= keys
+        weights = (job.source for job in self.jobs if isinstance(job, Weights))
+        return found | {name: WEIGHTS_MB for name in weights if not name.startswith("local-dir:")}
+
+
+def _passes(job: Job) -> float:
+    """Of one image through the frozen tower."""
+    if isinstance(job, Inversion):
+        return 2 * len(job.attacks) * max(job.steps)
+    return sum(images(job.data)) if isinstance(job, Features) else 0
+
+
+def _sizes(title: str, megabytes: dict[str, float]) -> str:
+    lines = [f"  {name:32} {size_text(size)}" for name, size in megabytes.items() if size]
+    return "\n".join(
+        [f"{title}: {size_text(sum(megabytes.values())) if lines else 'none'}", *lines]
+    )
+
+
+def size_text(megabytes: float) -> str:
+    return f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{max(1, megabytes):.0f} MB"

@@ -1,0 +1,276 @@
+"""From a configuration to jobs. Every key is known before any job runs."""
+
+import math
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedduet.backbone.jobs import Anchors, Features, Pruned
+from fedduet.config import Config, load_config, own_method_files, read_preset, validated
+from fedduet.config.spelling import is_there, respelt_settings
+from fedduet.core.errors import UserError, unknown
+from fedduet.core.job import Job, with_inputs
+from fedduet.core.names import slug
+from fedduet.core.source_code import ROOT, submodules
+from fedduet.data.jobs import SITES, Data, Own, Partition
+from fedduet.data.source import PACKAGE, Source, source, source_of
+from fedduet.data.stream import class_incremental, reordered
+from fedduet.evaluation.jobs import Inversion
+from fedduet.federation.settings import MethodSettings
+from fedduet.pipeline.local_files import LocalFiles, link_store
+from fedduet.plugins.declarations import method_file
+from fedduet.plugins.registry import Methods
+from fedduet.runs.first_release import as_stored
+from fedduet.runs.jobs import Run
+
+T = TypeVar("T")
+COMMON = ("rounds", "participation", "random_crop")
+"""Top-level keys that reach every method with a setting of that name."""
+MOST_RUNS = 20_000
+LARGEST_SETTING = 65_536
+
+
+class Plan:
+    """Makes the runs of one configuration, and remembers them and their inputs in `jobs`."""
+
+    def __init__(self, config: Mapping[str, Any], results: Path = Path("results")) -> None:
+        self.methods = Methods(own_method_files(config))
+        self.config, self.results = load_config(config, self.methods), results
+        self.jobs: dict[str, Job] = {}
+        self.announced: set[str] = set()
+        """The keys of the runs whose repeating has been explained."""
+        self.sections: dict[str, Any] = {}
+        """The tables and figures that have been planned."""
+        self._runs = 0
+        link_store(results, self.config.store)
+        self.given = dict(config)
+        self._preset = read_preset(self.config.preset)
+        self._preset_settings = self._preset.get("settings", {})
+        self._files = LocalFiles(results)
+        self._weights = self._files.weights(self.config.backbone)
+        self._data: dict[str, Data] = {}
+        lists = ("methods", "datasets", "partitions", "tasks", "seeds")
+        if (cells := math.prod(len(getattr(self.config, key) or "1") for key in lists)) > MOST_RUNS:
+            raise UserError(f"{', '.join(lists)} make {cells} runs; the limit is {MOST_RUNS}.")
+        for method in self.config.settings:  # a typo is an error even if no table has that row
+            self.settings(method)
+        for row in self.config.methods or ():
+            self.settings(row)
+        self._own: dict[str, tuple[Path, Own]] = {}
+        self.listed_datasets = list(map(self._name, self.config.datasets or ()))
+        self._check_backbone()
+
+    def varied(self, keys: Mapping[str, Any]) -> "Plan":
+        """The plan with these keys replaced. Its jobs are remembered here too."""
+        other = Plan(self.given | dict(keys), self.results)
+        other.jobs = self.jobs
+        return other
+
+    def banner(self) -> str:
+        hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
+        preset, backbone = self.config.preset, self.config.backbone
+        return f"fedduet: preset {preset}, backbone {backbone}." + hint * (preset != "paper")
+
+    def datasets(self, usual: Sequence[str]) -> Sequence[str]:
+        """The user's datasets of the same stream as `usual`, else the preset's, else those."""
+        stream = self.source(usual[0]).stream
+        known = submodules(PACKAGE)
+        preset = [name for name in self._preset.get("datasets") or () if name in known]
+        for listed in (self.listed_datasets, preset):
+            if alike := [name for name in listed if self.source(name).stream == stream]:
+                return alike
+        return usual
+
+    def source(self, dataset: str) -> Source:
+        return source_of(self.data(dataset)) if dataset in self._own else source(dataset)
+
+    def sites(self, dataset: str) -> int:
+        """The number of clients that an own dataset names, or else 0."""
+        return self._own[dataset][1].sites if dataset in self._own else 0
+
+    def choices(self, key: str, usual: Sequence[T]) -> Sequence[T]:
+        """A target's partitions or tasks. The user's list replaces them; a preset's narrows."""
+        listed = getattr(self.config, key)
+        if listed and key in self.given:
+            return listed
+        return [value for value in usual if value in (listed or usual)] or usual
+
+    def settings(self, row: str, swept: Mapping[str, Any] | None = None) -> MethodSettings:
+        """The settings of METHOD or METHOD:VARIANT. Later layers win."""
+        method, _, variant = row.partition(":")
+        declaration = self.methods.declaration(method)
+        about, kind = declaration.about, declaration.settings
+        if variant and variant not in about.variants:
+            raise UserError(unknown(f"variant of {method}", variant, about.variants))
+        layers = {
+            **(kind.paper_optimiser if self.config.optimisers == "paper" else {}),
+            **self._preset_settings.get(method, {}),
+            **{name: getattr(self.config, name) for name in COMMON if name in kind.model_fields},
+            **about.variants.get(variant, {}),
+            **self.config.settings.get(method, {}),
+            **(swept or {}),
+        }
+        settings = validated(kind, respelt_settings(kind, layers), f"settings of {method}")
+        for name, value in settings:
+            if isinstance(value, int) and value > LARGEST_SETTING:
+                limit = f"the limit is {LARGEST_SETTING}"
+                raise UserError(f"settings of {method}: {name} is {value}; {limit}.")
+        return settings
+
+    def changed_settings(self, row: str) -> dict[str, Any]:
+        """The row's settings that the preset or the user has set, with the values in force."""
+        method = row.partition(":")[0]
+        names = {**self._preset_settings.get(method, {}), **self.config.settings.get(method, {})}
+        values = self.settings(row).model_dump(mode="json")
+        return {name: values[name] for name in names}
+
+    def data(self, name: str) -> Data:
+        if name not in self._data:
+            config, (found, own) = self.config, self._own.get(name, (None, None))
+            capped = config.train_per_class or config.test_per_class
+            stored_name, stored = self._files.first_name(name, own) if own else (name, None)
+            data = Data(
+                name=stored_name,
+                own=stored,
+                label=own and own.label,
+                found=found,
+                archives=() if own else self._files.archives(name, config.archives, config.verify),
+                train_per_class=config.train_per_class,
+                test_per_class=config.test_per_class,
+                sample=config.sample if capped else "first",
+            )
+            if config.validation:
+                sample = config.sample if config.train_per_class else "first"
+                split = {"validation": config.validation, "test_per_class": None, "sample": sample}
+                data = data.replaced(whole=data, **split)
+            self._data[name] = data
+            self._remember(self._data[name])
+        return self._data[name]
+
+    def inversion(self, dataset: str, seed: int) -> Inversion:
+        self._remember(job := Inversion(data=self.data(dataset), weights=self._weights, seed=seed))
+        return job
+
+    def run(
+        self,
+        row: str,
+        dataset: str,
+        partition: str,
+        tasks: int,
+        seed: int,
+        *,
+        swept: Mapping[str, Any] | None = None,
+        clients: int | None = None,
+        pruned: bool = False,
+        first_task_only: bool = False,
+    ) -> Run:
+        config, data, origin = self.config, self.data(dataset), self.source(dataset)
+        weights = Pruned(whole=self._weights) if pruned else self._weights
+        method, settings = row.partition(":")[0], self.settings(row, swept)
+        about, stream = self.methods.declaration(method).about, {}
+        if origin.stream == "class":
+            stream = {"class_order": config.class_order, "initial_classes": config.initial_classes}
+        if origin.class_order:  # a wrong order or too many tasks are refused now
+            order = reordered(origin.class_order, config.class_order)
+            class_incremental(order, tasks, config.initial_classes)
+        if origin.parts and tasks > len(origin.parts):
+            raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
+        apart = [*row.split(":")[1:], *(f"{name}={value}" for name, value in (swept or {}).items())]
+        apart += (
+            ["pruned"] * pruned
+            + ["first task"] * first_task_only
+            + [f"clients={clients}"] * bool(clients)
+        )
+        clients = self.sites(dataset) if partition == SITES else clients or config.clients
+        if not clients:
+            raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
+        split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
+        precision: dict[str, Any] = {
+            "mixed_precision": bool(config.mixed_precision),
+            "half_on_cpu": config.mixed_precision == "always",
+        }
+        features = Features(data=data, weights=weights, **precision)
+        clusters = settings.anchor_count()
+        anchors = Anchors(weights=self._weights, clusters=clusters, seed=seed) if clusters else None
+        run = Run(
+            method=method,
+            settings=settings.model_dump(mode="json"),
+            data=data,
+            partition=validated(Partition, {"data": data, **split, **stream}, "run"),
+            weights=weights,
+            features=features if about.features else None,
+            anchors=anchors,
+            evaluation=config.evaluation,
+            template=tuple(config.template or ()) if about.template else (),
+            files={name: self._declared_file(method, name) for name in about.files},
+            **self._stop(settings, tasks, first_task_only),
+            user_code=dict(self.methods.user_code(method)),
+            traits=tuple(flag for flag in ("personal", "inspected") if vars(about)[flag]),
+            as_before=settings.as_before(),
+            row=";".join(apart),
+            **precision,
+        )
+        self._remember(run := as_stored(run, self.results))
+        return run
+
+    def _stop(self, settings: MethodSettings, tasks: int, first_task_only: bool) -> dict[str, Any]:
+        """A stop at the run's own end is none."""
+        task, round_ = self.config.stop_after_task, self.config.stop_after_round
+        task = task or (1 if round_ else tasks)
+        if task > (most := 1 if first_task_only else tasks):
+            task, round_ = most, None
+        if round_ and round_ >= (settings.loop_schedule().rounds or 0):
+            round_ = None
+        return {
+            "stop_after_task": task if round_ or task < tasks else None,
+            "stop_after_round": round_,
+        }
+
+    def _declared_file(self, method: str, name: str) -> str:
+        module = method_file(method, self.methods.user_code(method))
+        if not (path := module.parent / name).is_file():
+            raise UserError(f"{module} declares the file {name!r}, and there is no {path}.")
+        return self._files.checksum(path)
+
+    def _name(self, entry: str) -> str:
+        """The name of a known dataset, or of the one in a folder or CSV file."""
+        known = submodules(PACKAGE)
+        if entry in known or not (
+            "/" in entry or entry.lower().endswith(".csv") or is_there(entry)
+        ):
+            source(entry)
+            return entry
+        own = self._files.dataset(path := Path(entry).expanduser())
+        if (name := slug(own.label)) in known:
+            name = f"own_{name}"
+        if name in self._own:
+            raise UserError(f"datasets: {self._own[name][0]} and {path} have one name. Rename one.")
+        if max(own.sites, len(own.domains)) > 1000:
+            raise UserError(f"datasets: {path} has more than 1,000 clients or domains.")
+        self._own[name] = path, own
+        return name
+
+    def _remember(self, job: Job) -> None:
+        if job.key not in self.jobs:
+            self.jobs |= {needed.key: needed for needed in with_inputs([job])}
+            self._runs += isinstance(job, Run)
+        if self._runs > MOST_RUNS:
+            raise UserError(f"this plans over {MOST_RUNS} runs: list fewer seeds or partitions.")
+
+    def _check_backbone(self) -> None:
+        name, _, tag = (backbone := self.config.backbone).partition(":")
+        known = name in ("demo", "hf-hub", "local-dir") or backbone == Config().backbone
+        if not (known or self._weights.output(self.results).exists()):
+            _check_tag(name, tag)
+
+
+@cache
+def _check_tag(name: str, tag: str) -> None:
+    """In another process, since open_clip imports torch."""
+    command = [sys.executable, "-m", "fedduet.backbone.tags", name, tag]
+    check = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if check.returncode:
+        raise UserError(f"backbone: {check.stderr.strip()}")

@@ -1,0 +1,50 @@
+"""What lies in a results folder that no current target uses."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from fedduet.core.job import Job, with_inputs
+from fedduet.pipeline.progress import standing
+
+REBUILT = (
+    "store/archives/*", "store/images/*/*", "store/partitions/*", "store/backbones/*",
+    "store/pretrained/*", "store/pruned/*", "store/features/*", "store/anchors/*",
+)  # fmt: skip
+TRAINED = ("runs/*/*/*", "inversions/*")
+"""Saved models are not among them: no target names one, so none can be called unused."""
+
+
+class Unused(NamedTuple):
+    folder: Path
+    size: int
+    trained: bool
+    """It is a run, finished or not. All else can be built again without training."""
+
+    def remove(self) -> None:
+        if self.folder.is_symlink():
+            self.folder.unlink()
+        else:
+            shutil.rmtree(self.folder)
+
+
+def unused(jobs: Iterable[Job], results: Path) -> list[Unused]:
+    """The largest first."""
+    used = {job.key for job in with_inputs(jobs)}
+    found = [
+        Unused(folder, sum(p.lstat().st_size for p in folder.rglob("*") if p.is_file()), trained)
+        for patterns, trained in ((REBUILT, False), (TRAINED, True))
+        for pattern in patterns
+        for folder in results.glob(pattern)
+        if folder.is_dir() and re.fullmatch("[0-9a-f]{16}", folder.name) and folder.name not in used
+    ]
+    return sorted(found, key=lambda entry: (-entry.size, entry.folder))
+
+
+def running(results: Path) -> list[Path]:
+    """The folders of jobs that are at work, under whatever configuration."""
+    patterns = (*REBUILT, *TRAINED, "models/*/*/*")
+    folders = (folder for pattern in patterns for folder in results.glob(pattern))
+    return [folder for folder in folders if standing(folder / "unwritten").state == "running"]

@@ -1,0 +1,1 @@
+"""Finding methods, built in or the user's, and reading what they declare."""

@@ -1,0 +1,131 @@
+"""Methods in the user's own files: finding the code that they import, and importing them."""
+
+import importlib
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from fedduet.aliases import present_modules
+from fedduet.core.errors import UserError
+from fedduet.core.identity import UserCode, UserModule
+from fedduet.core.names import slug
+from fedduet.core.source_code import METHODS, imported_names, locate, parse_file, source_hash
+
+
+def method_files(paths: Iterable[Path]) -> dict[str, Path]:
+    """By the name of the method in each."""
+    files: dict[str, Path] = {}
+    for path in (path.expanduser().absolute() for path in paths):
+        if not (path.is_file() and path.suffix.lower() == ".py"):
+            raise UserError(f"own_methods: {path} is not a Python file.")
+        name = slug(path.stem)
+        if other := files.get(name) or locate(f"{METHODS}.{name}"):
+            raise UserError(f"own_methods: {path} has the name of {other}. Rename it.")
+        files[name] = path
+    return files
+
+
+def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
+    """The method's module, and the user's modules that it imports, directly or not.
+
+    Those are other own methods, or lie beside one, in the working directory or on Python's path.
+    Installed libraries are not the user's.
+    """
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    on_path = [Path(entry).absolute() for entry in sys.path]
+    on_path = [folder for folder in on_path if not any(map(folder.is_relative_to, installed))]
+    folders = [files[method].parent, *(p.parent for p in files.values()), Path.cwd(), *on_path]
+    methods = {f"{METHODS}.{name}": path for name, path in files.items()}
+
+    def find(name: str) -> Path | None:
+        if name.partition(".")[0] in ("fedduet", *sys.stdlib_module_names):
+            return methods.get(name)
+        bases = (folder.joinpath(*name.split(".")) for folder in folders)
+        paths = (path for base in bases for path in (base / "__init__.py", base.with_suffix(".py")))
+        return next(filter(Path.is_file, paths), None)
+
+    code: dict[str, UserModule] = {}
+    pending = {f"{METHODS}.{method}": files[method]}
+    while pending:
+        module, path = pending.popitem()
+        package = module if path.stem == "__init__" else module.rpartition(".")[0]
+        tree = parse_file(path)
+        parts = [name.split(".") for name in imported_names(tree, package)]
+        named = {package, *(".".join(p[: n + 1]) for p in parts for n in range(len(p)))} - {""}
+        shipped = sorted({now for name in named for now in present_modules(name) if locate(now)})
+        code[module] = UserModule(path=path, hash=source_hash(tree), imports=tuple(shipped))
+        pending |= {name: file for name in named - set(code) if (file := find(name))}
+    return dict(sorted(code.items()))
+
+
+def reread_user_code(method: str, code: UserCode) -> UserCode:
+    """As its files are now."""
+    prefix = f"{METHODS}."
+    files = [module.path for name, module in code.items() if name.startswith(prefix)]
+    return read_user_code(method, method_files(files)) if code else {}
+
+
+def import_method(method: str, code: UserCode | None = None) -> ModuleType:
+    """A method's module. A user's is imported from `code`'s files, anew after an edit."""
+    name = f"{METHODS}.{method}"
+    if not code:
+        return importlib.import_module(name)
+    finder = _Finder(code)
+    current = [getattr(sys.modules.get(module), "__loader__", None) for module in code]
+    if not (name in sys.modules and all(finder.made(loader) for loader in current if loader)):
+        for module in code:
+            sys.modules.pop(module, None)
+            package, _, leaf = module.rpartition(".")
+            vars(sys.modules.get(package, finder)).pop(leaf, None)
+        others = (f for f in sys.meta_path if not (isinstance(f, _Finder) and name in f.code))
+        sys.meta_path[:] = [finder, *others]
+    return importlib.import_module(name)
+
+
+def mount(paths: Iterable[Path]) -> list[str]:
+    """Import these files as modules of `fedduet.methods`. Returns their methods' names."""
+    files = method_files(paths)
+    for method in files:
+        import_method(method, read_user_code(method, files))
+    return list(files)
+
+
+class _Finder:
+    def __init__(self, code: UserCode) -> None:
+        self.code, self.texts = code, {m.path: m.path.read_bytes() for m in code.values()}
+        for module in code.values():
+            if source_hash(self.texts[module.path]) != module.hash:
+                raise UserError(
+                    f"{module.path} has changed since this work was planned. Call again."
+                )
+
+    def made(self, loader: Any) -> bool:
+        return isinstance(loader, _Loader) and loader.texts == self.texts
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name in self.code:
+            path = self.code[name].path
+            return spec_from_file_location(name, path, loader=_Loader(name, path, self.texts))
+        inner = [m.path for n, m in self.code.items() if n.rpartition(".")[0] == name != METHODS]
+        if not inner:
+            return None
+        spec = ModuleSpec(name, None, is_package=True)  # a folder without an __init__.py
+        spec.submodule_search_locations = [str(inner[0].parent)]
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    """Runs the very text that the key was made from."""
+
+    def __init__(self, name: str, path: Path, texts: Mapping[Path, bytes]) -> None:
+        super().__init__(name, str(path))
+        self.texts = texts
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.texts[Path(self.path)], self.path, "exec")

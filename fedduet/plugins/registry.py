@@ -1,0 +1,58 @@
+"""The methods of one configuration: every public module of `fedduet.methods`, and the user's."""
+
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from fedduet.core.errors import UserError, unknown
+from fedduet.core.identity import UserCode
+from fedduet.core.source_code import METHODS, submodules
+from fedduet.plugins.declarations import Declaration, declared
+from fedduet.plugins.own_methods import method_files, read_user_code
+
+
+class Methods:
+    """The user's files count as they are when this is made."""
+
+    def __init__(self, own_methods: Iterable[Path] = ()) -> None:
+        self.files = method_files(own_methods)
+        self._code = {name: read_user_code(name, self.files) for name in self.files}
+        self._declared: dict[str, Declaration] = {}
+        self.names = sorted([*method_names(), *self.files])
+
+    def user_code(self, method: str) -> UserCode:
+        return self._code.get(method, {})
+
+    def declaration(self, method: str) -> Declaration:
+        if method not in self.names:
+            raise UserError(unknown("method", method, self.names))
+        if method not in self.files:
+            return declaration(method)
+        if method not in self._declared:
+            everything = {name: self.user_code(name) for name in self.names}
+            self._declared[method] = declared(method, self.user_code(method), everything)
+        return self._declared[method]
+
+    def label(self, row: str) -> str:
+        """The name of METHOD or METHOD:VARIANT in tables."""
+        method, _, variant = row.partition(":")
+        about = self.declaration(method).about
+        return about.label + (f" ({about.variant_labels.get(variant, variant)})" if variant else "")
+
+
+def method_names() -> list[str]:
+    """The built-in ones."""
+    return submodules(METHODS)
+
+
+@cache
+def declaration(method: str) -> Declaration:
+    """Of a built-in method."""
+    if method not in method_names():
+        raise UserError(unknown("method", method, method_names()))
+    return declared(method, {}, {name: {} for name in method_names()})
+
+
+def row_label(row: str) -> str:
+    """Of a built-in method."""
+    return Methods().label(row)

@@ -1,0 +1,70 @@
+"""Applying a saved client's model to image files."""
+
+import sys
+import tempfile
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedduet.backbone.clip import Backbone
+from fedduet.backbone.device import choose_device
+from fedduet.backbone.features import read_features, write_features
+from fedduet.backbone.jobs import CONFIG
+from fedduet.core.errors import UserError
+from fedduet.core.source_code import METHODS
+from fedduet.data.source import PHOTO_SIDE, Entry
+from fedduet.data.store import Store, write_store
+from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
+from fedduet.federation.loop import Federation
+from fedduet.federation.method import Setup
+from fedduet.plugins.own_methods import import_method
+from fedduet.plugins.registry import Methods
+from fedduet.runs.saved import BACKBONE, SavedClient
+
+
+class Guess(NamedTuple):
+    path: Path
+    label: str
+    probability: float
+
+
+class Classifier:
+    """One client after the last task. It chooses among all the `classes` that it has seen."""
+
+    def __init__(self, path: Path, own_methods: Iterable[Path] = ()) -> None:
+        saved = SavedClient.read(path)
+        facts, folder = saved.facts, path.with_name(BACKBONE)
+        if not (folder / CONFIG).exists():
+            raise UserError(f"{folder} is missing. Keep it beside {path.name}.")
+        methods, name = Methods(own_methods), facts["method"]
+        if name in methods.names or f"{METHODS}.{name}" not in sys.modules:
+            methods.declaration(name)  # refuses an unknown or faulty one
+        module = import_method(name, methods.user_code(name))
+        self._features = module.ABOUT.features
+        self._backbone = Backbone.load(folder, choose_device())
+        sizes = facts["clients"], facts["tasks"], saved.anchors, facts["stream"]
+        setup = Setup(self._backbone, facts["classes"], *sizes, facts.get("template", ()))
+        settings = module.Settings(**facts["settings"])
+        federation = Federation(module.METHOD, settings, setup, facts["seed"])
+        federation.clients[0], federation.deployed[0] = saved.state, saved.message
+        self._predict = federation.predictor(0, tuple(facts["seen"]))
+        self.classes: list[str] = [facts["classes"][number] for number in facts["seen"]]
+
+    def predict(self, paths: Iterable[Path | str]) -> list[Guess]:
+        """The files are prepared exactly as an own dataset's are."""
+        if not (files := [Path(path).expanduser() for path in paths]):
+            return []
+        with tempfile.TemporaryDirectory() as folder:
+            manifest, features = Path(folder, "manifest.json"), Path(folder, "features.json")
+            entries = [Entry(str(file), 0, file.read_bytes) for file in files]
+            write_store(manifest, entries, [], side=PHOTO_SIDE, upright=True, classes=[])
+            images = Images(Store(manifest), self._backbone, partial(read_features, features))
+            if self._features:
+                write_features(features, images.store, self._backbone)
+            batches = Examples(images, np.arange(len(files))).batches(INFERENCE_BATCH)
+            best = [self._predict(batch).logits.softmax(dim=1).max(dim=1) for batch in batches]
+        pairs = (p for maxima in best for p in zip(*(x.tolist() for x in maxima), strict=True))
+        return [Guess(f, self.classes[i], p) for f, (p, i) in zip(files, pairs, strict=True)]

@@ -1,0 +1,204 @@
+"""One run, from its stored inputs to its record."""
+
+import logging
+import platform
+import time
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedduet.backbone import cache
+from fedduet.backbone.anchors import read_anchors
+from fedduet.backbone.clip import Backbone
+from fedduet.backbone.device import choose_device, device_name
+from fedduet.backbone.jobs import Features
+from fedduet.core.compute import AUTO, Compute
+from fedduet.core.errors import UserError
+from fedduet.core.files import locked, sha256
+from fedduet.data.partition import read_owners, stream_of
+from fedduet.data.store import Store
+from fedduet.data.stream import Task
+from fedduet.evaluation.evaluator import Evaluator
+from fedduet.federation.examples import Images
+from fedduet.federation.loop import Federation
+from fedduet.federation.method import Setup
+from fedduet.plugins.own_methods import import_method
+from fedduet.runs.checkpoint import Checkpoint, Keeper
+from fedduet.runs.jobs import CHECKPOINT, Run
+from fedduet.runs.provenance import provenance, save_sources
+from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Count, Record
+
+log = logging.getLogger(__name__)
+DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
+LIBRARIES = ("torch", "torchvision", "open_clip_torch", "numpy", "pillow", "scikit-learn")
+
+
+def build(job: Run, results: Path, compute: Compute = AUTO) -> None:
+    if _restored(job, results):
+        return
+    with Keeper(job.output(results).with_name(CHECKPOINT)) as keeper:
+        (training := Training(job, results, keeper, compute)).finish()
+        training.write(job.output(results))
+
+
+def spare_record(job: Run, results: Path) -> Path:
+    """A second copy. After a kill, Snakemake deletes the output of a job that finished unseen."""
+    return results / "store" / "finished" / f"{job.key}.json"
+
+
+def _restored(job: Run, results: Path) -> bool:
+    try:
+        FORMAT.read_arrays(job.output(results).with_name(ARRAYS))
+        record = Record.read(spare_record(job, results))
+    except UserError:
+        return False
+    record.write(job.output(results))
+    log.info("%s: it had finished, so its record is put back", job.name)
+    return True
+
+
+def _features(job: Features, results: Path, compute: Compute, name: str) -> np.ndarray:
+    """A cache of version 1 lacks the last blocks' tokens, and is made anew when one is read."""
+    manifest = job.output(results)
+    if name.startswith("last"):
+        with locked(job.lock(results)):
+            if "last1" not in cache.FORMAT.read_json(manifest)["widths"]:
+                log.info("the cached features lack %s, so they are computed again", name)
+                job.build(results, compute)
+    return cache.read_features(manifest, name)
+
+
+class Training:
+    """A federation and its evaluator, which can be saved after any round."""
+
+    def __init__(self, job: Run, results: Path, keeper: Keeper, compute: Compute = AUTO) -> None:
+        self.job, self.keeper, split, device = job, keeper, job.partition, choose_device(compute)
+        backbone = Backbone.load(
+            job.weights.output(results).parent, device, job.precision, compute.compile
+        )
+        store = Store(job.data.output(results))
+        features = partial(_features, job.features, results, compute) if job.features else None
+        anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
+        self.images, self.tasks = (
+            Images(store, backbone, features),
+            stream_of(split, store)[: job.steps],
+        )
+        self.owners = read_owners(split.output(results))
+
+        module = import_method(job.method, job.user_code)
+        for name, checksum in job.files.items():
+            if sha256(Path(str(module.__file__)).parent / name) != checksum:
+                raise UserError(f"{name} has changed since this run was planned. Call again.")
+        stream, settings = store.manifest["stream"], module.Settings(**job.settings)
+        setup = Setup(
+            backbone, store.classes, split.clients, split.tasks, anchors, stream, job.template
+        )
+        self.federation = Federation(module.METHOD, settings, setup, split.seed)
+        self.evaluator = Evaluator(
+            self.images, self.owners, split.clients, job.evaluation, split.seed, module.ABOUT
+        )
+        precision = str(backbone.precision).removeprefix("torch.") + ", compiled" * compute.compile
+        log.info("%s: on %s, in %s", job.name, device_name(device), precision)
+        self.hardware = {"device": [device_name(device)], "precision": [precision]}
+        if job.features:
+            cached = cache.FORMAT.read_json(job.features.output(results)).get("precision")
+            if cached not in (None, precision.partition(",")[0]):
+                self.hardware["precision"] = [f"{precision}, on features in {cached}"]
+        self._spare = spare_record(job, results)
+        self._source = provenance(job) | {"copy": save_sources(results, job.unit)}
+        self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
+
+    def finish(self) -> None:
+        first, rounds = self.resume()
+        for task in self.tasks[first:]:
+            self.learn(task, rounds if task.index == first else 0)
+
+    def learn(self, task: Task, rounds_done: int) -> None:
+        """The rest of a task, and its scores."""
+        federation, evaluator = self.federation, self.evaluator
+
+        def after_round(round_: int) -> None:
+            evaluator.trace(task, partial(federation.preview, task), round_)
+            self._spent("training")
+            self._reach(task.index, round_ + 1)
+            self._report(task, round_ + 1, f"round {round_ + 1} of {federation.method.rounds}")
+
+        shards = federation.shards(task, self.images, self.owners)
+        stop = self.job.stop_after_round if task is self.tasks[-1] else None
+        federation.learn(task, shards, after_round, rounds_done, stop)
+        self._spent("training")
+        accuracy = evaluator.score(task, federation.predictor, final=task is self.tasks[-1])
+        self._spent("evaluation")
+        if task is not self.tasks[-1]:  # the last downloads are in no checkpoint, and may be saved
+            self._reach(task.index + 1, 0)
+        self._report(task, federation.method.rounds + 1, f"accuracy {accuracy:.2f}%")
+
+    def resume(self) -> tuple[int, int]:
+        """Take up the saved state, if any. Returns the task that is due, and its rounds done."""
+        if (saved := self.keeper.latest()) is None:
+            return 0, 0
+        facts, federation = saved.facts, self.federation
+        federation.restore(saved.states)
+        federation.log, federation.peak_memory = facts["exchanges"], facts["peak_memory"]
+        self.evaluator.counts = [Count(**count) for count in facts["counts"]]
+        self.evaluator.arrays, self.seconds = saved.arrays, facts["seconds"]
+        for name, earlier in facts["hardware"].items():
+            self.hardware[name] = list(dict.fromkeys(earlier + self.hardware[name]))
+        log.info("%s: resuming after %d tasks, %d rounds", self.job.name, saved.task, saved.rounds)
+        return saved.task, saved.rounds
+
+    def write(self, path: Path) -> None:
+        store, federation = self.images.store, self.federation
+        held = np.zeros((len(federation.clients), len(store.classes)), dtype=np.int32)
+        np.add.at(held, (self.owners[~store.is_test], store.labels[~store.is_test]), 1)
+        arrays = self.evaluator.arrays | {"partition": held[:, list(self.tasks[-1].seen)]}
+        FORMAT.write_arrays(path.with_name(ARRAYS), arrays)
+        path.with_name(IMPORTED).unlink(missing_ok=True)
+        record = Record(
+            key=self.job.key,
+            run=self.job.model_dump(mode="json"),
+            data={
+                **{name: store.manifest[name] for name in DATA_FACTS},
+                "source": store.manifest.get("source"),
+                "classes_seen": [len(task.seen) for task in self.tasks],
+            },
+            counts=self.evaluator.counts,
+            exchanges=federation.log,
+            memory={
+                "peak_bytes": federation.peak_memory,
+                "kind": "cuda allocator" if federation.device.type == "cuda" else "resident",
+            },
+            seconds=self.seconds,
+            environment={
+                **{name: " then ".join(used) for name, used in self.hardware.items()},
+                "python": platform.python_version(),
+                "libraries": {name: version(name) for name in LIBRARIES},
+                "source": self._source,
+            },
+        )
+        record.write(self._spare)
+        record.write(path)
+
+    def _reach(self, task: int, rounds: int) -> None:
+        facts = {
+            "exchanges": list(self.federation.log),
+            "peak_memory": self.federation.peak_memory,
+            "counts": [vars(count) for count in self.evaluator.counts],
+            "seconds": dict(self.seconds),
+            "hardware": self.hardware,
+        }
+        states, arrays = self.federation.states(), dict(self.evaluator.arrays)
+        self.keeper.offer(Checkpoint(task, rounds, states, arrays, facts))
+
+    def _spent(self, on: str) -> None:
+        self.seconds[on] += (now := time.perf_counter()) - self._clock
+        self._clock = now
+
+    def _report(self, task: Task, steps: int, text: str) -> None:
+        """A task's steps are its rounds and its scoring."""
+        done = (task.index + steps / (self.federation.method.rounds + 1)) / len(self.tasks)
+        place = f"task {task.index + 1} of {len(self.tasks)}"
+        log.info("%s: %s, %s", self.job.name, place, text, extra={"done": done})

@@ -1,0 +1,46 @@
+"""A pytest plugin with the tiny world, and the options that carry `fedduet check`'s arguments."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from fedduet.federation.settings import TrainSettings
+from fedduet.plugins.own_methods import import_method, mount
+from fedduet.plugins.registry import method_names
+from fedduet.testing.world import World, tiny_model
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--method", type=Path, help="test only the method in this file")
+    parser.addoption("--public", default="", help="its clients' entries that may be sent")
+    parser.addoption("--learn-with", type=json.loads, default={}, help="its settings, as JSON")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "every_method(gradient): runs for each method, or some")
+    torch.set_num_threads(1)  # more only slow the tiny models down
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("every_method"):
+        file = metafunc.config.getoption("method")
+        names = mount([file]) if file else method_names()
+        only_gradient = marker.kwargs.get("gradient")
+        metafunc.parametrize("method", [n for n in names if uses_gradients(n) or not only_gradient])
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def uses_gradients(method: str) -> bool:
+    return issubclass(import_method(method).Settings, TrainSettings)
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory: pytest.TempPathFactory) -> World:
+    return World(tmp_path_factory.mktemp("store"), tiny_model())

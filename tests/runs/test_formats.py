@@ -1,0 +1,104 @@
+"""What users have stored must keep opening. Never regenerate a file in samples/; add a version."""
+
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from fedduet.api import load_model
+from fedduet.backbone.anchors import read_anchors
+from fedduet.backbone.features import read_features
+from fedduet.core.errors import UserError
+from fedduet.core.files import atomic
+from fedduet.data.partition import read_owners
+from fedduet.data.store import Store
+from fedduet.evaluation import jobs as inversion
+from fedduet.evaluation.metrics import accuracies
+from fedduet.paper.measures import METRICS, Stored
+from fedduet.pipeline.progress import standing
+from fedduet.runs.checkpoint import Checkpoint
+from fedduet.runs.record import Record
+
+V1 = Path(__file__).parents[1].joinpath("samples") / "v1"
+WITHDRAWN = {
+    "fedduet.backbone.device": ["compiling"],
+    "fedduet.declarations": ["defines", "forget"],
+    "fedduet.source_code": ["mount", "origin"],
+    "fedduet.worker": ["compute_with"],
+}
+"""These read or edited process-wide state that no longer exists. No manual named them."""
+FIRST_NAMES = json.loads((V1 / "names.json").read_text())
+
+
+def test_version_1_of_the_record():
+    record = Record.read(V1 / "run" / "record.json")
+    stored = json.loads((V1 / "run" / "record.json").read_text())
+    assert {"format": "fedduet-record", "version": 1, **record.model_dump(mode="json")} == stored
+    assert accuracies(record.counts) == pytest.approx({"avg_acc": 33.0, "last_acc": 34.0})
+    run = Stored(None, V1 / "run" / "record.json")
+    assert METRICS["i2t_r1"].read(run, None) == pytest.approx(run.accuracy.steps[-1])
+    assert METRICS["alignment"].read(run, "round/0") > 0
+    assert run.array("final/routing").shape == (2, 6, 8)
+    assert run.array("partition").sum() == 400
+
+
+def test_version_1_of_a_stopped_run():
+    saved = Checkpoint.read(V1 / "stopped" / "checkpoint.npz")
+    assert (saved.task, saved.rounds, len(saved.facts["exchanges"])) == (1, 1, 4)
+    assert set(saved.states) == {"server", "client/0", "client/1", "held/0", "held/1"}
+    assert saved.states["server"]["0.weight"].sum().item() == pytest.approx(-4.75241)
+    assert saved.arrays["task/0/image_to_text"].sum() == 50
+    now = standing(V1 / "stopped" / "record.json")
+    assert (now.state, now.done, now.reason[:18]) == ("failed", 2 / 3, "stopped by SIGTERM")
+
+
+def test_version_1_of_a_saved_model_predicts_as_it_did(tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, tmp_path / "backbone")
+    model = load_model(shutil.copy(V1 / "model" / "client0.npz", tmp_path))
+    (guess,) = model.predict([V1 / "model" / "oak.png"])
+    assert (guess.label, guess.probability) == ("lawn mower", pytest.approx(0.28975, abs=1e-4))
+
+
+def test_version_1_of_the_inversion():
+    arrays = inversion.FORMAT.read_arrays(V1 / "pictures.npz")
+    assert arrays["originals"].shape == (16, 16, 16, 3)
+    assert arrays["pictures"].shape == (4, 1, 16, 16, 3)
+
+
+def test_version_1_of_the_prepared_data():
+    store = Store(V1 / "images" / "manifest.json")
+    assert (len(store), store.classes[2], store.image(17).size) == (18, "oak tree", (16, 16))
+    assert store.rows([2], test=True).tolist() == [11]
+    assert read_owners(V1 / "owners.npz").tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 0] + [-1] * 9
+    assert read_features(V1 / "features" / "manifest.json", "mean11").shape == (18, 48)
+    assert read_anchors(V1 / "anchors.npz").shape == (4, 16)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:100], "record.json is damaged"),
+        (lambda text: text.replace('"counts"', '"cuonts"'), "record.json is damaged"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "version 99.*Update fedduet"),
+    ],
+)
+def test_a_damaged_or_newer_record_is_named(tmp_path, damage, message):
+    (tmp_path / "record.json").write_text(damage((V1 / "run" / "record.json").read_text()))
+    with pytest.raises(UserError, match=message):
+        Record.read(tmp_path / "record.json")
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "table.tex").write_text("old")
+    with pytest.raises(OSError, match="disk full"), atomic(path) as scratch:
+        scratch.write_text("half")
+        raise OSError("disk full")
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("table.tex", "old")]
+
+
+@pytest.mark.parametrize("module", FIRST_NAMES)
+def test_the_first_releases_imports_still_work(module):
+    missing = [name for name in FIRST_NAMES[module] if not hasattr(import_module(module), name)]
+    assert missing == WITHDRAWN.get(module, [])

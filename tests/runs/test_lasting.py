@@ -1,0 +1,249 @@
+"""Finished work is checked, mended, moved and removed only on request."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from fedduet import api
+from fedduet.backbone import features
+from fedduet.backbone.cache import read_features
+from fedduet.backbone.clip import Backbone
+from fedduet.cli import main
+from fedduet.core.errors import Damaged, Stopped, UserError
+from fedduet.data.store import Store
+from fedduet.paper.output import Output
+from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import Methods
+from fedduet.runs import bundle
+from fedduet.runs.record import ARRAYS, Record
+from fedduet.runs.repair import damaged
+from fedduet.testing.world import tiny_model
+from tests import fakes
+from tests.project import TABLE, copy_project, snakemake, wait_for
+
+
+@pytest.fixture
+def config(tiny_folder):
+    return {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 3, "test_per_class": 1}
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of images in each pass through the frozen tower."""
+    sizes, plain = [], Backbone.frozen_features
+    monkeypatch.setattr(
+        Backbone, "frozen_features", lambda self, x: sizes.append(len(x)) or plain(self, x)
+    )
+    return sizes
+
+
+def zero_second_half(path):
+    with path.open("r+b") as file:
+        size = path.stat().st_size
+        file.seek(size // 2)
+        file.write(bytes(size - size // 2))
+
+
+def test_features_resume_after_a_stop(config, tmp_path, monkeypatch, passes):
+    store = Store(Plan(config, tmp_path).data("digits").ensure(tmp_path))
+    backbone = Backbone(tiny_model(), torch.device("cpu"))
+    features.write_features(whole := tmp_path / "whole/manifest.json", store, backbone)
+    counting = Backbone.frozen_features
+
+    def stopping(self, x):
+        if sum(passes) >= 300:
+            raise Stopped
+        return counting(self, x)
+
+    passes.clear()
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Backbone, "frozen_features", stopping)
+        features.write_features(cut := tmp_path / "cut/manifest.json", store, backbone)
+    assert not cut.exists()
+    with cut.with_name("image.bin").open("ab") as file:
+        file.write(b"half a row, as a kill leaves it")
+    passes.clear()
+    features.write_features(cut, store, backbone)
+    assert sum(passes) == 400 - 256
+    for name in ("image", "last4"):
+        assert np.array_equal(read_features(cut, name), read_features(whole, name))
+
+
+def test_the_last_blocks_tokens_are_open_clips():
+    model, seen, pixels = tiny_model(), [], torch.rand(2, 3, 16, 16)
+    cached = Backbone(model, torch.device("cpu")).frozen_features(pixels)
+    for block in model.visual.transformer.resblocks:
+        block.register_forward_hook(lambda _, given, out: seen.append(out[:, 0]))
+    model.encode_image(pixels)
+    expected = [seen[2], seen[1], seen[0], seen[0]]  # the tower has three blocks
+    torch.testing.assert_close([cached[f"last{n}"] for n in (1, 2, 3, 4)], expected)
+
+
+def test_another_cap_or_a_validation_split_reuses_features_and_images(config, tmp_path, passes):
+    def cached(results, **keys):
+        run = Plan(config | keys, results).run("zeroshot", "digits", "iid", 2, 0)
+        passes.clear()
+        return run, read_features(run.features.ensure(results), "image")
+
+    cached(tmp_path)
+    _, larger = cached(tmp_path, train_per_class=4)
+    assert sum(passes) == 100
+    np.testing.assert_allclose(larger, cached(tmp_path / "apart", train_per_class=4)[1], atol=1e-5)
+    run, _ = cached(tmp_path, train_per_class=4, validation=0.25)
+    assert not passes
+    assert not list(run.data.output(tmp_path).parent.glob("*.bin"))
+    split, whole = (Store(data.output(tmp_path)) for data in (run.data, run.data.whole))
+    assert (split.is_test.sum(), len(split)) == (100, 400)
+    rows = {name: row for row, name in enumerate(whole.names[~whole.is_test])}
+    assert all(split.encoded(i) == whole.encoded(rows[n]) for i, n in enumerate(split.names))
+    cached(tmp_path, mixed_precision="always", train_per_class=2)
+    assert sum(passes) == 300
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [("image.bin", zero_second_half), ("images.bin", zero_second_half), ("images.bin", os.remove)],
+)
+def test_a_damaged_cache_or_store_is_built_again(config, tmp_path, caplog, name, harm, version):
+    first = api.train("fed_ridge", tasks=2, config=config, results=tmp_path)
+    (path,) = tmp_path.glob(f"store/**/{name}")
+    if version == 1:
+        facts = json.loads((manifest := path.with_name("manifest.json")).read_text())
+        manifest.write_text(json.dumps({k: v for k, v in facts.items() if k != "crc32"}))
+    before = path.read_bytes()
+    harm(path)
+    second = api.train("fed_ridge", tasks=2, seed=1, config=config, results=tmp_path)
+    assert f"{path} is damaged, so it is built again" in caplog.text
+    assert (path.read_bytes(), second.steps) == (before, first.steps)
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda r: r["counts"][0].update(correct=9999), "impossible count"),
+        (lambda r: r["counts"][0].update(correct=-1), "impossible count"),
+        (lambda r: r["counts"][0].update(client=5), "impossible count"),
+        (lambda r: r["counts"][0].update(correct=9999, total=9999), "differ from step to step"),
+        (lambda r: r["counts"].append(r["counts"][0]), "a count twice"),
+        (lambda r: r["counts"].pop(), "not those of 5 tasks"),
+        (lambda r: r.update(key="0" * 16), "record of another run"),
+    ],
+)
+def test_an_impossible_record_is_neither_tabulated_nor_imported(tmp_path, harm, message):
+    order = fakes.finish(Output(Plan({"methods": "zeroshot"}, tmp_path), "table1"))
+    bundle.export(order.jobs.values(), tmp_path, folder := tmp_path / "bundle")
+    run = list(order.jobs.values())[-1]
+    for path in (run.output(tmp_path), run.output(folder)):
+        harm(record := json.loads(path.read_text()))
+        path.write_text(json.dumps(record))
+    assert damaged(run, tmp_path) == run.output(tmp_path)
+    for use in (order.publish, lambda: bundle.take_in(folder, tmp_path / "other")):
+        with pytest.raises(Damaged, match=message) as caught:
+            use()
+        assert "elete" not in str(caught.value)
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.process
+def test_a_run_that_outlives_a_killed_snakemake_is_not_trained_again(config, tmp_path):
+    project = copy_project(tmp_path)
+    config |= {"methods": "fedclip", "partitions": "iid"}
+    (project / "config.yaml").write_text(yaml.dump(config))
+    command = [sys.executable, "-m", "snakemake", "--cores", "all", TABLE]
+    with subprocess.Popen(command, cwd=project, stderr=subprocess.DEVNULL) as first:
+        wait_for(lambda: list(project.glob("results/runs/*/*/*/attempt.json")))
+        first.send_signal(signal.SIGKILL)
+    (path,) = wait_for(lambda: list(project.glob("results/runs/*/*/*/record.json")))
+    before = path.read_bytes()
+    snakemake(project, "--unlock")
+    output = snakemake(project, "--rerun-incomplete")
+    assert "it had finished" in output
+    assert "round 1" not in output
+    assert path.read_bytes() == before
+
+
+def test_the_store_can_lie_elsewhere(config, tmp_path):
+    config |= {"store": str(scratch := tmp_path / "scratch space")}
+    result = api.train("zeroshot", config=config, results=tmp_path / "results")
+    assert list(scratch.glob("images/digits/*/images.bin"))
+    shutil.rmtree(scratch)
+    assert api.train("zeroshot", config=config, results=tmp_path / "results") == result
+    (tmp_path / "used/store").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"there is a store at .*used/store\. Move"):
+        Plan(config, tmp_path / "used")
+
+
+def test_clean_lists_what_is_unused_and_removes_it_only_when_told(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    results = tmp_path / "results"
+    jobs = []
+    for cap in (16, 3):
+        plan = Plan({"methods": "zeroshot", "partitions": "iid", "train_per_class": cap}, results)
+        (run,) = fakes.finish(Output(plan, "table1")).jobs.values()
+        run.data.ensure(results)
+        jobs += [run.data, run]
+
+    def left(*flags):
+        main(["clean", *flags])
+        return [job.output(results).exists() for job in jobs]
+
+    assert left() == left("--runs") == [True] * 4
+    printed = capsys.readouterr().out
+    assert [job.key in printed for job in jobs] == [False, False, True, True]
+    assert " MB  results/" in printed
+    assert left("--remove") == [True, True, False, True]
+    assert left("--remove", "--runs") == [True, True, False, False]
+
+
+def test_exported_runs_build_the_same_tables_with_nothing_else(config, tmp_path):
+    config |= {"methods": ["zeroshot", "fedclip"], "partitions": "iid"}
+    here, there, folder = tmp_path / "here", tmp_path / "there", tmp_path / "bundle"
+    for method in config["methods"]:
+        api.train(method, config=config, results=here)
+    jobs = Output(Plan(config | {"seeds": [42, 1]}, here), "table1").jobs.values()
+    assert bundle.export(jobs, here, folder) == (2, 0, 2)
+    assert bundle.export(jobs, here, folder) == (0, 2, 2)
+    assert not any(b"/tmp" in path.read_bytes() for path in folder.rglob("*.json"))
+    (folder / "runs/notes.txt").write_text("not a run")
+    assert bundle.take_in(folder, there) == (2, 0, 0)
+    assert not bundle.outdated(folder, Methods())
+    assert {p.name for p in there.rglob("*.*")} == {"record.json", ARRAYS, "imported.txt"}
+    for table in ("table1", "table3", "table4"):
+        for results in (here, there):
+            Output(Plan(config, results), table).publish()
+        assert (here / f"{table}.csv").read_text() == (there / f"{table}.csv").read_text()
+    assert "Imported runs: 2 of 2." in (there / "table1.tex").read_text()
+
+    before = {path: path.read_bytes() for path in here.glob("runs/*/*/*/*")}
+    assert bundle.take_in(folder, here) == (0, 2, 0)
+    assert {path: path.read_bytes() for path in here.glob("runs/*/*/*/*")} == before
+
+
+@pytest.mark.parametrize("harm", ["pickle", "link", "moved", "no mark"])
+def test_an_unsound_bundle_is_refused_whole(tmp_path, harm):
+    order = fakes.finish(Output(Plan({"methods": "zeroshot"}, tmp_path), "table1"))
+    bundle.export(order.jobs.values(), tmp_path, folder := tmp_path / "bundle")
+    record = sorted(folder.glob(bundle.RUNS))[-1]
+    assert Record.read(record)
+    if harm == "pickle":
+        record.with_name(ARRAYS).write_bytes(pickle.dumps([]))
+    elif harm == "link":
+        record.with_name(ARRAYS).unlink()
+        record.with_name(ARRAYS).symlink_to(next(tmp_path.glob(f"runs/*/*/*/{ARRAYS}")))
+    elif harm == "moved":
+        (folder / "runs/zeroshot").rename(folder / "runs/fedduet")
+    else:
+        (folder / bundle.MARK).unlink()
+    with pytest.raises(UserError, match=r"damaged|is a link|has no bundle\.json"):
+        bundle.take_in(folder, tmp_path / "other")
+    assert not (tmp_path / "other").exists()

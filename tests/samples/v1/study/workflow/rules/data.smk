@@ -1,0 +1,150 @@
+# From archives and weights to all that a run reads.
+
+
+rule download:
+    """A dataset's official archive, checked against its pinned checksum."""
+    input:
+        job_inputs,
+    output:
+        "results/store/archives/{key}/{name}",
+    log:
+        "results/logs/download/{name}-{key}.log",
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule prepare:
+    """A dataset's images in one store, within the caps per class."""
+    input:
+        job_inputs,
+    output:
+        "results/store/images/{dataset}/{key}/manifest.json",
+    log:
+        "results/logs/prepare/{dataset}-{key}.log",
+    conda:
+        ENVIRONMENT
+    threads: THREADS
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule partition:
+    """Which client holds each training image."""
+    input:
+        job_inputs,
+    output:
+        "results/store/partitions/{key}/owners.npz",
+    log:
+        "results/logs/partition/{key}.log",
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule backbone:
+    """The weights, stored so that no later job needs a network."""
+    input:
+        job_inputs,
+    output:
+        "results/store/backbones/{key}/open_clip_config.json",
+    log:
+        "results/logs/backbone/{key}.log",
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule pretrain:
+    """The demo's tiny backbone."""
+    input:
+        job_inputs,
+    output:
+        "results/store/pretrained/{key}/open_clip_config.json",
+    log:
+        "results/logs/pretrain/{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule prune:
+    """The backbone without four blocks of each tower."""
+    input:
+        job_inputs,
+    output:
+        "results/store/pruned/{key}/open_clip_config.json",
+    log:
+        "results/logs/prune/{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule anchors:
+    """K-means centroids for Fed-Duet's prompt pool."""
+    input:
+        job_inputs,
+    output:
+        "results/store/anchors/{key}/anchors.npz",
+    log:
+        "results/logs/anchors/{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        mem_mb=megabytes,
+        runtime=minutes,
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
+rule features:
+    """Frozen image features, shared by all methods, partitions and seeds."""
+    input:
+        job_inputs,
+    output:
+        "results/store/features/{key}/manifest.json",
+    log:
+        "results/logs/features/{key}.log",
+    conda:
+        ENVIRONMENT
+    threads: THREADS
+    resources:
+        gpu=GPUS,
+        mem_mb=megabytes,
+        runtime=minutes,
+    params:
+        command=command,
+    shell:
+        BUILD

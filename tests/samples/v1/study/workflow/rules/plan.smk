@@ -1,0 +1,94 @@
+# Validates the configuration and plans the jobs, so that a rule can find its job by key.
+
+import os
+import shutil
+import sys
+from functools import cache
+
+from snakemake.exceptions import WorkflowError
+from snakemake.settings.types import DeploymentMethod
+
+sys.path.insert(0, workflow.basedir)
+
+from fedduet import gpus, workload
+from fedduet.data.jobs import Archive
+from fedduet.errors import UserError
+from fedduet.handover import as_json, build_options, order_file, place_order
+from fedduet.paper.order import Order, checked_plan, files, names, outputs
+from fedduet.project import link_library
+
+RESULTS = Path("results")
+
+try:
+    PLAN = checked_plan(config, RESULTS)
+except UserError as error:
+    sys.exit(f"fedduet: {error}")
+
+if workflow.is_main_process:
+    print(PLAN.banner(), file=sys.stderr)
+
+NAMES = names(PLAN)
+THREADS = PLAN.config.threads
+GPUS = int(PLAN.config.device != "cpu")
+if "gpu" not in workflow.global_resources and (present := gpus.visible()):
+    workflow.register_resource("gpu", len(present))
+
+ENVIRONMENT = Path(workflow.basedir) / "envs" / "environment.yaml"
+IN_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+# Jobs run the code that their keys were made from. A conda environment has no fedduet of its own.
+CODE = link_library(Path(".snakemake", "fedduet")) if IN_CONDA else workflow.basedir
+PATHS = os.pathsep.join(filter(None, [str(CODE), os.getenv("PYTHONPATH")]))
+PYTHON = "python" if IN_CONDA else sys.executable
+FEDDUET = ["env", f"PYTHONPATH={PATHS}", PYTHON, "-P", "-m", "fedduet"]
+BUILD = "exec {params.command:q} --threads {threads} --log {log:q}"
+
+
+wildcard_constraints:
+    key="[0-9a-f]{16}",
+
+
+@cache
+def ordered(name):
+    """Planned on demand, so that one table does not depend on the data or settings of another."""
+    return Order(PLAN, name)
+
+
+def planned(wildcards):
+    """A cluster job starts from its key alone, and plans until it finds that."""
+    failures = []
+    for name in NAMES:
+        if wildcards.key not in PLAN.jobs:
+            try:
+                ordered(name)
+            except UserError as error:
+                failures.append(f"cannot plan {name}: {error}")
+    if wildcards.key not in PLAN.jobs:
+        raise WorkflowError(
+            f"no job has the key {wildcards.key}: the code or the configuration has changed.",
+            *failures,
+        )
+    return PLAN.jobs[wildcards.key]
+
+
+def command(wildcards):
+    return [*FEDDUET, "build", as_json(planned(wildcards)), *build_options(PLAN.config)]
+
+
+def minutes(wildcards, attempt):
+    return workload.minutes(planned(wildcards)) * attempt
+
+
+def megabytes(wildcards, attempt):
+    return workload.megabytes(planned(wildcards)) * attempt
+
+
+def job_inputs(wildcards):
+    """An output is never stale, so neither the age nor the loss of an input repeats its job."""
+    job = planned(wildcards)
+    # The user's own archives are left out: Snakemake would read braces in a path as wildcards.
+    built = [
+        needed for needed in job.inputs() if not (isinstance(needed, Archive) and needed.found)
+    ]
+    paths = [needed.output(RESULTS) for needed in built]
+    done = job.output(RESULTS).exists()
+    return [ancient(str(path)) for path in paths if path.exists() or not done]

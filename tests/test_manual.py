@@ -1,0 +1,45 @@
+"""The manual leads somewhere, and its results are those in measured/."""
+
+import re
+
+from benchmarks import results
+from fedduet.core.source_code import ROOT
+from fedduet.paper.output import Output
+from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import Methods
+from fedduet.runs import bundle
+from tests import fakes
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_measured_runs_match_the_codes_identity():
+    assert list((ROOT / "measured").glob(bundle.RUNS))
+    assert not bundle.outdated(ROOT / "measured", Methods()), "Run `fedduet keep`, or them again."
+
+
+def test_the_printed_results_are_the_measured_ones():
+    runs, cure = results.read_runs(ROOT / "measured"), "Run `python -m benchmarks.results`."
+    for path, text in results.pages(runs).items():
+        assert path.read_text("utf-8") == text, cure
+    assert results.picture_key(runs).encode() in results.PICTURE.read_bytes(), cure
+
+
+def test_a_studys_tables_by_hand(tmp_path):
+    config = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 5}
+    plan = Plan(config | {"methods": "fedclip,fedduet:released", "seeds": [1, 3]}, tmp_path)
+    fakes.finish(Output(plan, "table1"), lambda run: [90, 80, 70, 60, 50 + run.partition.seed])
+    fakes.finish(Output(plan.varied({"stop_after_round": 1}), "table19"), lambda run: [90])
+    (text,) = results.sections(results.read_runs(tmp_path))
+    assert "| Fed-Duet (released code) | 70.40 / 52.00 |" in text
+    assert "| *FedCLIP, as printed* | 78.21 / 70.12 |" in text
+    assert re.search(r"\| Fed-Duet \(released code\) \| 1 \| [\d.]+ \(94\.66\) \|", text)
+    assert "**not the paper's size**" in text
