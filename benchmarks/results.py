@@ -102,7 +102,8 @@ def round_table(runs: pd.DataFrame) -> str:
 
 def markdown(table: pd.DataFrame) -> str:
     rule = ["---", *["--:"] * (len(table.columns) - 1)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [table.columns, rule, *table.to_numpy()])
+    rows = [list(table.columns), rule, *table.to_numpy().tolist()]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def provenance(runs: pd.DataFrame) -> str:

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from open_clip.transformer import QuickGELU
-from torch import Tensor
+from open_clip.transformer import Attention, QuickGELU, ResidualAttentionBlock
+from torch import Tensor, nn
+
+from fedduet.core.errors import UserError
 
 Prefix = tuple[Tensor, Tensor]
-Step = Callable[..., tuple[Tensor, Tensor]]
+Step = Callable[..., tuple[Tensor | None, Tensor]]
 QUICK_GELU = 1.702
 
 
@@ -32,18 +34,33 @@ class Attached:
 NOTHING = Attached()
 
 
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether reading its weights is the same as calling it: no wrapper, hook or patch."""
+    if type(module) is not kind or "forward" in vars(module):
+        return False
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return not (module._forward_hooks or module._forward_pre_hooks or backward)
+
+
 def block_step(
     block: Any,
     x: Tensor,
     prefix: Prefix | None = None,
     ends: Tensor | None = None,
     last: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor | None, Tensor]:
     """x [B, L, W] -> h after the attention, and h + MLP(LN(h)).
+
+    A module that is not the plain one is called as it stands. A whole block then gives no h.
 
     Texts come with `ends`, and attend causally. Nothing reads the other tokens after the `last`
     block, so that one returns the readout token alone, as [B, 1, W].
     """
+    if not is_plain(block, ResidualAttentionBlock):
+        if prefix:
+            raise UserError("a prefix cannot be attached to a block that is hooked or wrapped.")
+        out = block(x, attn_mask=_causal_mask(x, ends))
+        return None, _readout(out, ends) if last else out
     attended = _attend(block.attn, block.ln_1(x), prefix, ends, last)
     h = (_readout(x, ends) if last else x) + block.ls_1(attended)
     return h, h + block.ls_2(_mlp(block.mlp, block.ln_2(h)))
@@ -77,8 +94,16 @@ def run_blocks(
         last = i == len(blocks) - 1 and not attached.all_tokens
         h, x = step(blocks[i], x, attached.prefixes.get(i), ends, last)
         if attached.beside:
+            if h is None:
+                raise UserError(
+                    "an adapter cannot be attached to a block that is hooked or wrapped."
+                )
             x = x + attached.beside(i, h, (h if last else _readout(h, ends))[:, 0])
     return (_readout(x, ends) if attached.all_tokens else x)[:, 0]
+
+
+def _causal_mask(x: Tensor, ends: Tensor | None) -> Tensor | None:
+    return None if ends is None else x.new_full((x.shape[1],) * 2, -torch.inf).triu(1)
 
 
 def _readout(x: Tensor, ends: Tensor | None) -> Tensor:
@@ -88,6 +113,11 @@ def _readout(x: Tensor, ends: Tensor | None) -> Tensor:
 def _attend(
     attention: Any, x: Tensor, prefix: Prefix | None, ends: Tensor | None, last: bool
 ) -> Tensor:
+    if not is_plain(attention, Attention):
+        if prefix:
+            raise UserError("a prefix cannot be attached to attention that is hooked or wrapped.")
+        out = attention(x, attn_mask=_causal_mask(x, ends))
+        return _readout(out, ends) if last else out
     weight, bias, width = attention.in_proj_weight, attention.in_proj_bias, x.shape[-1]
     if last:
         q = F.linear(_readout(x, ends), weight[:width], bias[:width])
@@ -111,7 +141,9 @@ def _attend(
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    if not isinstance(mlp.gelu, QuickGELU):
+    layers: dict[str, Any] = {"c_fc": nn.Linear, "gelu": QuickGELU, "c_proj": nn.Linear}
+    whole = is_plain(mlp, nn.Sequential) and len(mlp) == len(layers)
+    if not (whole and all(is_plain(getattr(mlp, n, None), kind) for n, kind in layers.items())):
         return mlp(x)
     # z·σ(cz) = silu(cz) / c. With c folded into the two products, one pass over the widest tensor
     # replaces three, and the backward pass keeps one copy of it instead of two.

@@ -25,6 +25,10 @@ LAST_BLOCKS = 4
 """So many of the last image blocks have their class tokens among the frozen features."""
 
 
+SHORTEST_CUT = 16
+"""A class name that does not fit is cut, unless the prompt leaves it fewer tokens than this."""
+
+
 class Names(NamedTuple):
     """Class names, each with a full stop and the end token: ids [K, L], the end's position [K]."""
 
@@ -35,6 +39,11 @@ class Names(NamedTuple):
 @cache
 def tokenizer() -> Any:
     return open_clip.SimpleTokenizer()
+
+
+def _refuse_hooks(*towers: nn.Module) -> None:
+    if any(tower._forward_hooks or tower._forward_pre_hooks for tower in towers):
+        raise UserError("a hook on a whole tower would never be called. Put it on a block.")
 
 
 class Backbone:
@@ -95,6 +104,7 @@ class Backbone:
 
     def image_tokens(self, pixels: Tensor, blocks: int = 0) -> Tensor:
         """The tokens [B, L, W] after the first `blocks` blocks."""
+        _refuse_hooks(self.model.visual, self.model.visual.transformer)
         with self._autocast():
             x = self.model.visual._embeds(pixels)
             for block in self.model.visual.transformer.resblocks[:blocks]:
@@ -150,6 +160,12 @@ class Backbone:
         """
         model = self.model
         count, between = len(names.ids), context.shape[-2]
+        _refuse_hooks(model.transformer)
+        if names.ids.shape[1] > (room := model.context_length - 1 - between) >= SHORTEST_CUT:
+            ends = names.ends.clamp(max=room - 1)  # cut as open_clip does, keeping the end token
+            names = Names(
+                names.ids[:, :room].scatter(1, ends[:, None], tokenizer().eot_token_id), ends
+            )
         start = model.token_embedding(self._start).expand(count, -1, -1)
         x = torch.cat([start, context.expand(count, -1, -1), model.token_embedding(names.ids)], 1)
         if (length := x.shape[1]) > model.context_length:

@@ -1,5 +1,6 @@
 """Choosing the device and how to compute on it, and measuring its memory."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -43,17 +44,22 @@ def device_name(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} threads"
 
 
-def reset_peak_memory(device: torch.device) -> None:
+def reset_peak_memory(device: torch.device) -> int:
+    """Returns the bytes in use, from which the peak starts."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    else:
-        with suppress(OSError):  # Linux alone can reset it; elsewhere the peak is the whole run's
-            Path("/proc/self/clear_refs").write_text("5")
+        return peak_memory(device)
+    # Linux alone can reset it. Freed memory is handed back first, or its reuse would go unseen.
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory(device)
 
 
 def peak_memory(device: torch.device) -> int:
     """Bytes since the reset: the CUDA allocator's peak, or the process's resident peak."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

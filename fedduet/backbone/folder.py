@@ -7,6 +7,7 @@ from fedduet.backbone.jobs import CONFIG, WEIGHTS
 from fedduet.core.errors import UserError
 from fedduet.core.files import sha256
 
+CHECKPOINTS = (".safetensors", ".bin", ".pth", ".pt")
 STANDARD = (
     WEIGHTS, "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin",
     "open_clip_pytorch_model.pth", "model.safetensors", "pytorch_model.bin", "pytorch_model.pth",
@@ -30,3 +31,17 @@ def folder_checksum(folder: Path, checksum: Callable[[Path], str] = sha256) -> s
         )
     read = names.index(min(names, key=STANDARD.index)) if names[1:] else 0
     return "+".join([*map(checksum, [folder / CONFIG, *weights]), *[f"reads {read}"] * bool(read)])
+
+
+def checkpoint_checksum(
+    file: Path, architecture: str, checksum: Callable[[Path], str] = sha256
+) -> str:
+    """Of one file of weights, with an architecture's name or else the configuration beside it."""
+    if not file.is_file():
+        raise UserError(f"backbone: there is no {file}.")
+    if not architecture and not file.with_name(CONFIG).is_file():
+        raise UserError(
+            f"backbone: there is no {CONFIG} beside {file}, so name its architecture, as in "
+            f"ViT-B-16-quickgelu:{file}"
+        )
+    return f"{architecture or checksum(file.with_name(CONFIG))}+{checksum(file)}"

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fedduet.backbone.clip import Backbone
+from fedduet.core.errors import UserError
 from fedduet.data.store import Store
 
 HELD_BYTES = 2 << 30
@@ -24,6 +25,11 @@ class Pixels:
     def __init__(self, store: Store, backbone: Backbone) -> None:
         self.store, self.device = store, backbone.device
         self._config = PreprocessCfg(**backbone.preprocess)
+        if self._config.resize_mode != "shortest" and store.cropped:
+            raise UserError(
+                f"this backbone expects whole images (resize_mode {self._config.resize_mode}), and "
+                "photographs are stored centre-cropped. Choose one that crops, as OpenAI's do."
+            )
         *self._geometry, _, normalise = image_transform_v2(self._config, is_train=False).transforms
         self._size: tuple[int, int] = backbone.model.visual.image_size
         self._mean, self._std = (
@@ -44,6 +50,10 @@ class Pixels:
                 return None
             images[row] = np.asarray(image)
         return torch.from_numpy(images).to(self.device)
+
+    def held_bytes(self) -> int:
+        held = vars(self).get("held")
+        return 0 if held is None else held.nbytes
 
     def load(self, rows: Sequence[int], crop: np.random.Generator | None = None) -> Tensor:
         """uint8 [B, H, W, 3] on the host; with `crop`, a random resized crop of each image."""

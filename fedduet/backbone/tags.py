@@ -7,10 +7,12 @@ import open_clip
 from fedduet.core.errors import unknown
 
 
-def fault(name: str, tag: str) -> str | None:
+def fault(name: str, tag: str | None = None) -> str | None:
     if name not in open_clip.list_models():
         vits = [model for model in open_clip.list_models() if model.startswith("ViT-")]
         return unknown("open_clip model", name, vits)
+    if tag is None:  # the weights are in a file
+        return None
     if tag not in (tags := open_clip.list_pretrained_tags_by_model(name)):
         return unknown(f"tag of {name}", tag, tags)
     trained_with = open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False)

@@ -70,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     add = command("methods", "list methods with their default settings", configured)
     add("names", nargs="*", metavar="METHOD")
 
+    add = command("data", "show how a dataset of your own is read, and a contact sheet", *planned)
+    add("path", type=Path, metavar="PATH", help="a folder, or a file that lists images")
+
     add = command("plan", "the runs, downloads, disk and time that targets still need", *planned)
     add("names", nargs="*", default=["report"], **targets)
     add("--no-timing", dest="timing", action="store_false", help="for a host without the device")

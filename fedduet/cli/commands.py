@@ -1,9 +1,11 @@
 """What each `fedduet` command does."""
 
+import io
 import json
 import subprocess
 import sys
 from argparse import Namespace
+from contextlib import redirect_stderr
 from functools import reduce
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,12 +15,14 @@ import yaml
 
 from fedduet import api
 from fedduet.cli.init import lay_out
-from fedduet.config import own_method_files, read_yaml
+from fedduet.config import load_config, own_method_files, read_yaml, refuse_repeated_keys
 from fedduet.config.spelling import method_name
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError
 from fedduet.core.files import write_text
 from fedduet.core.job import Job
+from fedduet.data.own import Dataset
+from fedduet.data.store import Store
 from fedduet.keep import command
 from fedduet.paper.cells import as_csv
 from fedduet.paper.measures import Results
@@ -26,12 +30,12 @@ from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.request import announce, read_request
 from fedduet.pipeline.cost.forecast import Forecast, size_text
 from fedduet.pipeline.plan import Plan
-from fedduet.pipeline.status import describe
+from fedduet.pipeline.status import describe, failures
 from fedduet.pipeline.unused import running, unused
 from fedduet.pipeline.worker import ensure_apart, work
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
-from fedduet.runs.repair import set_aside
+from fedduet.runs.repair import ensure, set_aside
 from fedduet.runs.repeats import explain
 
 
@@ -48,13 +52,34 @@ def methods(options: Namespace) -> None:
 def make(options: Namespace) -> None:
     plan = _plan(options)
     outputs = [Output(plan, name) for name in options.names]
+    failed: set[str] = set()
     for output in outputs:
         set_aside(output.jobs.values(), options.results)
         announce(output)
-        for job in output.jobs.values():
-            ensure_apart(job, options.results, plan.config)
-        output.publish()
-        print(options.results / output.files[0])
+        built = [
+            ensure_apart(j, options.results, plan.config, failed) for j in output.jobs.values()
+        ]
+        if all(built):
+            output.publish()
+            print(options.results / output.files[0])
+    if failed:
+        lines = failures((plan.jobs[key] for key in sorted(failed)), options.results)
+        raise UserError(
+            "\n".join([f"{len(failed)} jobs failed; the others have finished.", *lines])
+        )
+
+
+def data(options: Namespace) -> None:
+    from fedduet.cli.data import summary, write_contact_sheet  # matplotlib is slow to import
+
+    path, given = options.path.expanduser(), _config(options)
+    config = load_config(given | {"datasets": None})
+    print(summary(Dataset(path, config.reading(path)), config.template or ["a photo of a {}."]))
+    with redirect_stderr(io.StringIO()):  # its notes have just been printed
+        planned = Plan(given | {"datasets": [path.absolute()]}, options.results)
+    images = ensure(planned.data(name := planned.listed_datasets[0]), options.results)
+    write_contact_sheet(Store(images), sheet := options.results / "data" / f"{name}.png")
+    print(f"\nA contact sheet of the prepared images: {sheet}")
 
 
 def status(options: Namespace) -> None:
@@ -198,6 +223,7 @@ def _assignment(text: str) -> tuple[str, Any]:
     if not equals:
         raise UserError(f"--config takes KEY=VALUE, not {text!r}.")
     try:
+        refuse_repeated_keys(value, f"--config {key}")
         return key, yaml.load(value, yaml.BaseLoader)  # strings, as Snakemake passes them
     except yaml.YAMLError as error:
         raise UserError(f"cannot read the value of {key}: {error}") from error

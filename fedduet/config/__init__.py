@@ -23,8 +23,10 @@ from fedduet.config.presets import presets
 from fedduet.config.spelling import respelt, tidied
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError, unknown
+from fedduet.core.names import slug
 from fedduet.core.values import Value
 from fedduet.data.jobs import Sample, Scheme
+from fedduet.data.rows import Reading, dataset_label
 from fedduet.evaluation.counts import Protocol
 from fedduet.plugins.registry import Methods
 
@@ -110,7 +112,7 @@ class Config(OwnMethods):
     preset: str = "demo"
     """demo, quick, paper, or another file in workflow/presets."""
     backbone: str = "ViT-B-16-quickgelu:openai"
-    """An open_clip NAME:TAG, hf-hub:ID, local-dir:FOLDER, or demo."""
+    """An open_clip NAME:TAG, hf-hub:ID, local-dir:FOLDER, a checkpoint file, or demo."""
     archives: Path | None = None
     """A folder searched recursively for the official file names before any download."""
     store: Path | None = None
@@ -129,6 +131,8 @@ class Config(OwnMethods):
     """The rows of a table, each METHOD or METHOD:VARIANT. null: the table's own."""
     datasets: Choices[str] | None = None
     """Names, folders or CSV files. A table takes those of its kind of stream. null: its own."""
+    data_options: dict[str, Reading] = Field({})
+    """By an own dataset's name: what settles how it is read."""
     partitions: Choices[Scheme] | None = None
     """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
     tasks: Choices[Few] | None = None
@@ -161,7 +165,7 @@ class Config(OwnMethods):
     evaluation: Protocol = "dealt"
     """How test images are shared among clients with private state."""
     settings: dict[str, dict[str, Any]] = Field({})
-    """Settings by method, e.g. {fedprox: {mu: 0.1}}. `fedduet methods` lists them."""
+    """Settings by METHOD or METHOD:VARIANT. `fedduet methods` lists them."""
     experiments: dict[str, Experiment] = Field({})
     """Tables of your own, by name."""
     mixed_precision: Annotated[MixedPrecision, WrapValidator(_precision)] = True
@@ -172,6 +176,11 @@ class Config(OwnMethods):
     """auto takes a GPU if there is one."""
     threads: Few = 4
     """CPU threads per job."""
+
+    def reading(self, dataset: Path) -> Reading:
+        wanted = slug(dataset_label(dataset))
+        named = self.data_options.items()
+        return next((v for k, v in named if wanted in (slug(k), slug(Path(k).stem))), Reading())
 
     def compute(self) -> Compute:
         """On this machine."""
@@ -188,7 +197,8 @@ def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
             key = ".".join(map(str, fault["loc"]))
             if fault["type"] == "extra_forbidden":
                 *outer, inner = map(str, fault["loc"])
-                message = unknown("key", inner, (Experiment if outer else kind).model_fields)
+                within: Any = Reading if outer[:1] == ["data_options"] else Experiment
+                message = unknown("key", inner, (within if outer else kind).model_fields)
                 faults.append(f"{'.'.join(outer)}: {message}" if outer else message)
             else:
                 message = fault["msg"].removeprefix("Value error, ")
@@ -199,12 +209,32 @@ def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.expanduser().read_bytes()) or {}
+        content = yaml.safe_load(text := path.expanduser().read_bytes()) or {}
+        refuse_repeated_keys(text, str(path))
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold `key: value` lines.")
     return content
+
+
+def refuse_repeated_keys(text: str | bytes, where: str) -> None:
+    """YAML's readers take the later value without a word."""
+    pending, visited = [yaml.compose(text, yaml.SafeLoader)], set()
+    while pending:
+        if id(node := pending.pop()) in visited:  # an alias may lead back
+            continue
+        visited.add(id(node))
+        if isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for key, value in node.value:
+                if (name := str(key.value)) in lines and name != "<<":
+                    places = f"lines {lines[name]} and {key.start_mark.line + 1}"
+                    raise UserError(f"{where}: the key {name} is written twice, in {places}.")
+                lines[name] = key.start_mark.line + 1
+                pending.append(value)
 
 
 def read_preset(name: str) -> dict[str, Any]:

@@ -6,12 +6,14 @@ from typing import Any
 
 import yaml
 
+from fedduet.core.files import user_path
+
 
 def read_class_order(value: Any) -> int | tuple[int, ...] | None:
     if value is None or (isinstance(value, int) and not isinstance(value, bool)):
         return value
     if isinstance(value, str | Path) and not re.fullmatch(r"[-\d\s,]*", str(value)):
-        return _numbers(_in_file(Path(value).expanduser()))
+        return _numbers(_in_file(user_path(value)))
     numbers = _numbers(value)
     return numbers[0] if isinstance(value, str) and len(numbers) == 1 else numbers
 

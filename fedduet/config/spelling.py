@@ -32,9 +32,11 @@ def respelt(config: Mapping[str, Any], methods: Methods) -> dict[str, Any]:
             for name, keys in experiments.items()
         }
     if isinstance(settings := config.get("settings", {}) or {}, Mapping):
-        named = {method_name(str(name), methods): keys or {} for name, keys in settings.items()}
+        named = {row_name(str(name), methods): keys or {} for name, keys in settings.items()}
         if len(named) < len(settings):
-            raise UserError(f"settings: one method is listed twice in {', '.join(settings)}.")
+            raise UserError(
+                f"settings: one method is listed twice in {', '.join(map(str, settings))}."
+            )
         config["settings"] = named
     return config
 

@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import json
 import os
+import reprlib
 import uuid
 import zipfile
 import zlib
@@ -47,6 +48,17 @@ def remove_scratch(folder: Path) -> None:
     """Remove what a killed process was writing."""
     for scratch in folder.glob(".*.part"):
         scratch.unlink(missing_ok=True)
+
+
+def user_path(text: str | Path) -> Path:
+    """With ~ expanded. Text that no file system would take is refused."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (path := Path(text).expanduser()).stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise UserError(f"{reprlib.repr(str(text))} cannot be a path here: {reason}") from None
+    return path
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from fedduet.core.job import Job
 from fedduet.core.values import Value
+from fedduet.data.rows import Reading
 
 SITES = "sites"
 """The partition that an own dataset's `client` column gives."""
@@ -48,7 +49,7 @@ class Data(Job):
     """A dataset's prepared images."""
 
     builder = "fedduet.data.prepare"
-    unkeyed = frozenset({"found", "whole", "label"})
+    unkeyed = frozenset({"found", "whole", "label", "reading"})
     added = frozenset({"sample"})
 
     name: str
@@ -56,6 +57,8 @@ class Data(Job):
     own: Own | None = None
     found: Path | None = None
     """The folder or CSV file of an own dataset."""
+    reading: Reading | None = None
+    """Its options. What they change is in `own`."""
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
     sample: Sample = "first"

@@ -1,28 +1,37 @@
 """The user's own dataset: its classes, splits, domains and sites, from its rows."""
 
 import hashlib
+import json
 import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from fedduet.core.errors import UserError
-from fedduet.core.files import sha256_of_all
+from fedduet.core.files import remembered, sha256_of_all
 from fedduet.core.seeds import derive
+from fedduet.data.class_names import named
+from fedduet.data.depth import FULL, white_level
 from fedduet.data.jobs import Own
-from fedduet.data.listing import Row, folded, read_rows
+from fedduet.data.listing import read_listing
+from fedduet.data.rows import Reading, Row, dataset_label, folded, option
 from fedduet.data.source import Contents, Entry
 
 TEST_SHARE = 0.2
 """Of each class, where the dataset names no split."""
+LONG_NAME = 40
+"""Words."""
 
 
 class Dataset:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reading: Reading | None = None) -> None:
         self.path, self._root = path, path if path.is_dir() else path.parent
-        rows = read_rows(path)
+        self.reading = reading or Reading()
+        rows, self.passed_over, self.notes = read_listing(path, self.reading)
+        rows = named(rows, path, self.reading)
         _refuse_repeats(rows)
         self.domains = _values(rows, "domain")  # as they first appear, which is the stream's order
         self.rows = _with_splits(sorted(rows, key=self._name))
@@ -36,27 +45,46 @@ class Dataset:
                     raise UserError(f"{path}: the {column} {name!r} has no {split} image.")
         if len(self.classes) < 2:
             raise UserError(f"{path} has the one class {self.classes[0]!r}, and needs two or more.")
+        self._numbers = {folded(name): number for number, name in enumerate(self.classes)}
+        self._files = list(dict.fromkeys(row.path for row in self.rows))
+        for name in (name for name in self.classes if len(name.split()) > LONG_NAME):
+            start = " ".join(name.split()[:6])
+            self.notes.append(f"the class name {start!r}... is long. CLIP reads 77 tokens of it.")
+
+    def number(self, label: str) -> int:
+        return self._numbers[folded(label)]
+
+    @cached_property
+    def white(self) -> float | None:
+        """The value that is white in its deep images, if it has any."""
+
+        def measure() -> str:
+            images = ((row.place, _loader(row)()) for row in self.rows)
+            return json.dumps(white_level(images, option(self.path, "white_level", "VALUE")))
+
+        return self.reading.white_level or json.loads(remembered(self._files, "white", measure))
 
     def contents(self) -> Contents:
-        label, part, site = (
+        part, site = (
             {folded(name): number for number, name in enumerate(names)}
-            for names in (self.classes, self.domains, self.sites)
+            for names in (self.domains, self.sites)
         )
         splits: dict[str, list[Entry]] = {"train": [], "test": []}
         for row in self.rows:
             client = site.get(folded(row.client), -1) if row.split == "train" else -1
             numbers = part.get(folded(row.domain), 0), client
-            entry = Entry(self._name(row), label[folded(row.label)], row.path.read_bytes, *numbers)
+            entry = Entry(self._name(row), self.number(row.label), _loader(row), *numbers)
             splits[row.split].append(entry)
-        return Contents(self.classes, **splits)
+        return Contents(self.classes, splits["train"], splits["test"], self.white)
 
     def describe(self, checksum: Callable[[Sequence[Path]], str] = sha256_of_all) -> Own:
         """Its identity is its images and their places, however the list of them is written."""
-        classes, *splits = self.contents()
+        classes, *splits = self.contents()[:3]
         train, test = ([(e.name, e.label, e.part, e.site) for e in split] for split in splits)
-        content = ascii([classes, train, test, checksum([row.path for row in self.rows])])
+        scaled = [] if self.white in (None, FULL) else [self.white]
+        content = ascii([classes, train, test, checksum(self._files), *scaled])
         return Own(
-            label=self.path.resolve().name if self.path.is_dir() else self.path.stem,
+            label=dataset_label(self.path),
             checksum=hashlib.sha256(content.encode()).hexdigest(),
             sizes=(len(classes), len(train), len(test)),
             domains=tuple(self.domains) if self.domains[1:] else (),
@@ -64,12 +92,19 @@ class Dataset:
         )
 
     def _name(self, row: Row) -> str:
-        return unicodedata.normalize("NFC", os.path.relpath(row.path, self._root))
+        name = unicodedata.normalize("NFC", os.path.relpath(row.path, self._root))
+        return name if row.member is None else f"{name}#{row.member:08}"
+
+
+def _loader(row: Row) -> Callable[[], bytes]:
+    return row.load or row.path.read_bytes
 
 
 @contextmanager
-def read(path: Path, planned: Own) -> Iterator[Contents]:
-    if (dataset := Dataset(path)).describe().model_copy(update={"label": planned.label}) != planned:
+def read(path: Path, planned: Own, reading: Reading | None = None) -> Iterator[Contents]:
+    if (dataset := Dataset(path, reading)).describe().model_copy(
+        update={"label": planned.label}
+    ) != planned:
         raise UserError(f"{path} has changed since this job was planned. Call again.")
     yield dataset.contents()
 
@@ -87,16 +122,16 @@ def _values(rows: Sequence[Row], column: str) -> list[str]:
 
 def _refuse_repeats(rows: Iterable[Row]) -> None:
     """One file in both splits would be tested on after being trained on."""
-    seen: dict[str, Row] = {}
+    seen: dict[tuple[str, int | None], Row] = {}
     for row in rows:
-        if (first := seen.setdefault(os.path.normpath(row.path), row)) is not row:
+        if (first := seen.setdefault((os.path.normpath(row.path), row.member), row)) is not row:
             raise UserError(f"{row.place}: {row.path.name} is listed already, at {first.place}.")
 
 
 def _with_splits(rows: list[Row]) -> list[Row]:
     """`val` is scored where there is no `test`, and trained on otherwise."""
-    if named := _values(rows, "split"):
-        val = "train" if "test" in named else "test"
+    if (splits := _values(rows, "split")) not in ([], ["train"]):
+        val = "train" if "test" in splits else "test"
         return [row._replace(split=val) if row.split == "val" else row for row in rows]
     groups = defaultdict(list)
     for row in rows:

@@ -56,8 +56,12 @@ def build(job: Data, results: Path, compute: Compute = AUTO) -> None:
         for path in (path for path in paths if path.suffix == ".zip" and path.is_file()):
             with zipfile.ZipFile(path) as zipped:
                 refuse_escapes(zipped)
-        with reader.read(job.found, job.own) if job.own else reader.read(*paths) as contents:
-            contents = Contents(contents.classes, list(contents.train), list(contents.test))
+        with (
+            reader.read(job.found, job.own, job.reading)
+            if job.own
+            else reader.read(*paths) as contents
+        ):
+            contents = contents._replace(train=list(contents.train), test=list(contents.test))
             order = source.class_order or range(len(contents.classes))
             if len(contents.classes) != len(order):
                 raise ValueError(f"{len(contents.classes)} classes, not {len(order)}")
@@ -68,6 +72,7 @@ def build(job: Data, results: Path, compute: Compute = AUTO) -> None:
                 *select(contents, job),
                 side=source.side,
                 upright=bool(job.own),
+                white=contents.white,
                 threads=compute.threads or os.cpu_count() or 1,
                 label=source.label,
                 stream=source.stream,

@@ -66,6 +66,8 @@ class Contents(NamedTuple):
     classes: list[str]
     train: Iterable[Entry]
     test: Iterable[Entry]
+    white: float | None = None
+    """The value that is white in images of more than 8 bits."""
 
 
 @cache

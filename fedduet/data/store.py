@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedduet.core.errors import UserError
 from fedduet.core.files import Format, atomic
+from fedduet.data.depth import FULL, eight_bits, is_deep
 from fedduet.data.source import Entry
 from fedduet.data.stream import Task, class_incremental, reordered, sequence
 
@@ -47,6 +48,11 @@ class Store:
     def sites(self) -> np.ndarray:
         """Each training image's client, in a dataset that names them."""
         return FORMAT.read_arrays(self._index, "sites")["sites"]
+
+    @property
+    def cropped(self) -> bool:
+        """Whether photographs were cut to squares. Version 1 does not say, so any may be."""
+        return bool(self.manifest.get("cropped", self.encoded(0).startswith(b"P6\n224 224")))
 
     def encoded(self, row: int) -> bytes:
         return self._bytes[self._starts[row] : self._ends[row]].tobytes()
@@ -104,6 +110,7 @@ def write_store(
     *,
     side: int | None = None,
     upright: bool = False,
+    white: float | None = None,
     threads: int = 1,
     **facts: Any,
 ) -> None:
@@ -114,7 +121,8 @@ def write_store(
     """
     entries, offsets, crc32 = train + test, [0], 0
     with atomic(manifest.with_name("images.bin")) as scratch, scratch.open("wb") as file:
-        for content in _contents(entries, side, upright, threads):
+        for content, cropped in _contents(entries, side, upright, white or FULL, threads):
+            facts["cropped"] = facts.get("cropped", 0) + cropped
             offsets.append(offsets[-1] + file.write(content))
             crc32 = zlib.crc32(content, crc32)
     labels, parts = np.array([(entry.label, entry.part) for entry in entries]).T
@@ -122,7 +130,7 @@ def write_store(
     index = {"offsets": offsets, "labels": labels, "parts": parts, "is_test": is_test}
     names, sites = [entry.name for entry in entries], [entry.site for entry in entries]
     index |= {"sites": sites} if max(sites) >= 0 else {}
-    _write_index(manifest, index | {"names": names}, facts | {"crc32": crc32})
+    _write_index(manifest, index | {"names": names}, facts | {"crc32": crc32, "white": white})
 
 
 def _write_index(manifest: Path, index: dict[str, Any], facts: dict[str, Any]) -> None:
@@ -139,18 +147,20 @@ def _write_index(manifest: Path, index: dict[str, Any], facts: dict[str, Any]) -
 
 
 def _contents(
-    entries: list[Entry], side: int | None, upright: bool, threads: int
-) -> Iterator[bytes]:
+    entries: list[Entry], side: int | None, upright: bool, white: float, threads: int
+) -> Iterator[tuple[bytes, bool]]:
     """Archives are read by this thread alone, and images decoded by a pool, a few at a time."""
 
-    def convert(entry: Entry, encoded: bytes) -> bytes:
+    def convert(entry: Entry, encoded: bytes) -> tuple[bytes, bool]:
         try:
             # Even if only to fail now, and not hours into a run.
-            image = _as_shown(encoded) if upright else _decode(encoded)
+            image = _as_shown(encoded, white) if upright else _decode(encoded)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
             raise UserError(f"{entry.name} is not a readable image: {reason}") from error
-        return _raw(image, side) if side else encoded
+        if not side:
+            return encoded, False
+        return _raw(image, side), min(image.size) > side and image.width != image.height
 
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(entries), IN_FLIGHT):
@@ -173,10 +183,10 @@ def _decode(encoded: bytes) -> Image.Image:
     return Image.open(io.BytesIO(encoded)).convert("RGB")
 
 
-def _as_shown(encoded: bytes) -> Image.Image:
+def _as_shown(encoded: bytes, white: float) -> Image.Image:
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded)))
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if is_deep(image):  # `convert` would clip it
+        image = eight_bits(image, white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

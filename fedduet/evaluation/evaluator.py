@@ -10,7 +10,7 @@ from fedduet.core.errors import UserError
 from fedduet.core.seeds import derive
 from fedduet.data.partition import apportion
 from fedduet.data.stream import Classes, Task
-from fedduet.evaluation.counts import Count, Protocol
+from fedduet.evaluation.counts import Counts, Protocol
 from fedduet.evaluation.tallies import Inspection, Retrieval, Scores
 from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
 from fedduet.federation.method import Predictor
@@ -54,7 +54,7 @@ class Evaluator:
     ) -> None:
         self.images, self.seed, self.about = images, seed, about
         self.shares = deal(images.store.labels, owners, clients, protocol, seed)
-        self.counts: list[Count] = []
+        self.counts = Counts()
         self.arrays: dict[str, np.ndarray] = {}
 
     def score(self, task: Task, predictors: Predictors, final: bool = False) -> float:
@@ -74,10 +74,8 @@ class Evaluator:
 
         for index in range(task.index + 1):
             scored = shares & (origins == index)
-            self.counts += [
-                Count(step=task.index, task=index, client=c, correct=right.sum(), total=share.sum())
-                for c, (share, right) in enumerate(zip(scored, scored & correct, strict=True))
-            ]
+            keys = [(task.index, index, client) for client in range(len(shares))]
+            self.counts += np.column_stack([keys, (scored & correct).sum(1), scored.sum(1)])
         return 100 * float(correct[shares].mean())
 
     def trace(self, task: Task, predictors: Predictors, round_: int) -> None:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from fedduet.evaluation.counts import Count
+from fedduet.evaluation.counts import Count, Counts
 
 
 class Accuracy:
@@ -16,12 +16,11 @@ class Accuracy:
     """
 
     def __init__(self, counts: Iterable[Count], pooled: bool = True) -> None:
-        counts = list(counts)
-        steps = max(count.step for count in counts) + 1
+        step, task, _, right, scored = Counts(counts).array.T
+        steps = step.max() + 1
         correct, total = np.zeros((2, steps, steps))
-        for count in counts:
-            correct[count.step, count.task] += count.correct
-            total[count.step, count.task] += count.total
+        np.add.at(correct, (step, task), right)
+        np.add.at(total, (step, task), scored)
         self.matrix: list[list[float]] = [
             (100 * correct[i, : i + 1] / total[i, : i + 1]).tolist() for i in range(steps)
         ]

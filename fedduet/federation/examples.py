@@ -74,6 +74,10 @@ class Examples:
             self._frozen[name] = torch.from_numpy(values).to(self.device)
         return self._frozen[name]
 
+    def held_bytes(self) -> int:
+        """Of the images and frozen features that are kept on the device to save time."""
+        return self.images.pixels.held_bytes() + sum(x.nbytes for x in self._frozen.values())
+
     def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator["Batch"]:
         """One pass. The last batch may be smaller."""
         order = shuffle.permutation(len(self)) if shuffle else np.arange(len(self))

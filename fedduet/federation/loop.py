@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 from fedduet.backbone.device import peak_memory, reset_peak_memory
 from fedduet.core.seeds import derive
 from fedduet.data.stream import Classes, Task
-from fedduet.federation.examples import Examples, Images
+from fedduet.federation.boundary import check_merge, check_message, check_prediction
+from fedduet.federation.examples import Batch, Examples, Images
 from fedduet.federation.link import Link, Tap, size
-from fedduet.federation.method import Exchange, Method, Predictor, Setup, Turn
+from fedduet.federation.method import Exchange, Method, Prediction, Predictor, Setup, Turn
 from fedduet.federation.settings import MethodSettings
 from fedduet.federation.state import Message, State
 from fedduet.federation.uploads import Uploads
@@ -54,7 +56,8 @@ class Federation:
         self.order: Sequence[int] = range(setup.clients)
         """The order in which clients work. No result depends on it."""
         self.log: list[dict[str, Any]] = []
-        self.peak_memory = 0
+        self.peak_memory = self.added_memory = 0
+        """In all, and what a typical client's work adds to the weights and data that are there."""
         self._links = [Link(client, self._count) for client in self.order]
         self.deployed: dict[int, Message] = {}
         self._bytes: Counter[str] = Counter()
@@ -103,7 +106,13 @@ class Federation:
     def _predictor(self, client: int, message: Message, classes: Classes) -> Predictor:
         with torch.no_grad():
             predict = self.method.predictor(self.clients[client], message, classes)
-        return torch.no_grad()(predict)
+
+        @torch.no_grad()
+        def checked(batch: Batch) -> Prediction:
+            check_prediction(self.method, found := predict(batch), len(batch), len(classes))
+            return found
+
+        return checked
 
     def states(self) -> dict[str, State]:
         """All that the next round depends on. Later rounds leave these copies as they are."""
@@ -146,18 +155,25 @@ class Federation:
             with seeded(self.device, *purpose) as rng:
                 yield Turn(task, round_, client, rng, notes[client])
 
-        uploads = Uploads()
+        uploads, added = Uploads(), []
         for client in clients:
             with turn("send", client) as now:
-                message = self._links[client].down(exchange.send(self.server, now))
-            reset_peak_memory(self.device)
+                check_message(self.method, sent := exchange.send(self.server, now), "a download")
+                message = self._links[client].down(sent)
+            held = reset_peak_memory(self.device) - shards[client].held_bytes()
             with turn("work", client) as now:
                 reply = exchange.work(self.clients[client], message, shards[client], now)
-            self.peak_memory = max(self.peak_memory, peak_memory(self.device))
+            self.peak_memory = max(self.peak_memory, peak := peak_memory(self.device))
+            added.append(peak - held - shards[client].held_bytes())
+            check_message(self.method, reply, "an upload")
             uploads.add(client, self._links[client].up(reply))
         if replies := uploads.replies():
+            before = dict(self.server)
             with turn("merge", -1) as now:
                 exchange.merge(self.server, replies, now)
+            check_merge(self.method, before, self.server, replies)
+            # The first client also pays for what the libraries set up once.
+            self.added_memory = max(self.added_memory, median_low(added))
 
         self.log.append(
             {

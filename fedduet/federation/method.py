@@ -77,6 +77,9 @@ class Method(Generic[S]):
     dictionaries. Server hooks see no client state and no images; client hooks see no server state.
     """
 
+    resizes = ""
+    """A regular expression for the server's entries whose shape uploads are meant to change."""
+
     def __init__(self, settings: S, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self.backbone, self.device = setup.backbone, setup.backbone.device
@@ -86,14 +89,17 @@ class Method(Generic[S]):
     @property
     def rounds(self) -> int:
         """Per task. A method without that setting fixes their number here."""
-        if (rounds := self.settings.loop_schedule().rounds) is not None:
-            return rounds
-        if type(self).train is not Method.train:
+        self.check_rounds(type(self.settings))
+        return self.settings.loop_schedule().rounds or 0
+
+    @classmethod
+    def check_rounds(cls, settings: type[MethodSettings]) -> None:
+        stated = "rounds" in settings.model_fields or cls.rounds is not Method.rounds
+        if cls.train is not Method.train and not stated:
             raise UserError(
-                f"{type(self).__name__} defines `train`, but no number of rounds. Give the class "
+                f"{cls.__name__} defines `train`, but no number of rounds. Give the class "
                 "`rounds = 1`, or its Settings a field `rounds`, as TrainSettings has."
             )
-        return 0
 
     def start(self) -> State:
         """Server: its first state. A client's first state is empty."""

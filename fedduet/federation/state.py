@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from fedduet.core.errors import UserError
+
 State = dict[str, Tensor]
 Message = Mapping[str, Tensor]
 Replies = Mapping[int, Message]
@@ -38,7 +40,13 @@ def snapshot(module: nn.Module) -> State:
 @torch.no_grad()
 def restore(module: nn.Module, state: Message) -> None:
     for name, value in module.named_parameters():
-        value.copy_(state[name])
+        value.copy_(_shaped_like(value, state[name], name))
+
+
+def _shaped_like(model: Tensor, value: Tensor, name: str) -> Tensor:
+    if value.shape != model.shape:
+        raise UserError(f"{name!r} has the shape {tuple(value.shape)}, not {tuple(model.shape)}.")
+    return value
 
 
 def to_device(entries: Message, device: torch.device) -> State:
@@ -51,7 +59,7 @@ def average(states: Sequence[Message], weights: Iterable[float] | None = None) -
     mean = {name: torch.zeros_like(value) for name, value in states[0].items()}
     for state, share in zip(states, shares, strict=True):
         for name, value in mean.items():
-            value.add_(state[name], alpha=share / sum(shares))
+            value.add_(_shaped_like(value, state[name], name), alpha=share / sum(shares))
     return mean
 
 

@@ -164,7 +164,7 @@ class Probe:
             found[f"traffic {at}"] = [entry["bytes_up"], entry["bytes_down"], *entry["clients"]]
             for client, notes in entry["notes"].items():
                 found |= {f"client {client}'s {name} {at}": v for name, v in notes.items()}
-        found["counts"] = [list(count.values()) for count in record["counts"]]
+        found["counts"] = [list(vars(count).values()) for count in training.evaluator.counts]
         kept = np.load(path.with_name("arrays.npz")).items()
         return found | {name: array for name, array in kept if name not in ("format", "version")}
 

@@ -71,6 +71,8 @@ class FedWeIT(Generating[Settings]):
     """A client keeps `model/…`, the K_j as `knowledge/LAYER/j/…`, B* as `anchor/LAYER`, and
     Σ_i σ(m_i)² over its finished tasks as `importance/LAYER`."""
 
+    resizes = "(base|knowledge)/.*"
+
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
         self.generator = Generator(self.backbone, settings, relu=True, softmax=settings.softmax)

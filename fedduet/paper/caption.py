@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fedduet.backbone.folder import CHECKPOINTS
 from fedduet.config import Config, load_config
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
@@ -91,6 +92,9 @@ def _origins(section: Section, results: Results) -> Iterator[str]:
     ]
     if imported := sum(run.imported for run in runs):
         yield f"Imported runs: {imported} of {len(runs)}."
+    shows_memory = any("memory_mib" in part.metrics for part in section.target.parts)
+    if older := shows_memory * sum("added_bytes" not in run.record.memory for run in runs):
+        yield f"For {older} runs of an earlier release, memory is the whole process's peak."
     used = [run.record.environment for run in runs]
     kinds = {
         "precisions": [environment["precision"] for environment in used],
@@ -178,6 +182,8 @@ def _changed_settings(section: Section) -> Iterator[str]:
 def backbone_name(config: Config) -> str:
     if config.backbone == "demo":
         return "a tiny backbone pretrained on printed numbers"
+    if Path(config.backbone).suffix in CHECKPOINTS:
+        return f"backbone {Path(config.backbone).name.removeprefix('local-dir:')}"
     if config.backbone.startswith("local-dir:"):
         return f"backbone {Path(config.backbone.removeprefix('local-dir:')).resolve().name}"
     return f"backbone {config.backbone}"

@@ -286,8 +286,8 @@ TARGETS = {
     ),
     "figure3": Target(
         "(a) Stability and plasticity (Eqs. 8 and 9), as means over the steps. (b) Utility (Eq. "
-        "10). (c) All bytes sent up and down. (d) Peak memory in local training. Bars and bands "
-        "are one standard deviation over seeds.",
+        "10). (c) All bytes sent up and down. (d) The memory that a client's work adds. Bars and "
+        "bands are one standard deviation over seeds.",
         (
             Part("figure3", ("stability", "plasticity", "traffic_mb", "memory_mib"), ALL),
             Part("figure3", ("utility",), ALL, each="zeta"),

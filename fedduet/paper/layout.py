@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from fedduet.core.errors import UserError
 from fedduet.paper.cells import Cell
 from fedduet.paper.targets import Part
 
@@ -50,7 +51,9 @@ def arrange(part: Part, cells: Sequence[Cell]) -> Layout:
     grids: dict[str, dict[str, dict[Column, Cell]]] = defaultdict(lambda: defaultdict(dict))
     for cell in cells:
         spec = cell.spec
-        grids[spec.panel(part)][spec.labels[part.rows]][spec.column(part)] = cell
+        row = grids[spec.panel(part)][spec.labels[part.rows]]
+        if row.setdefault(spec.column(part), cell).spec.job.key != spec.job.key:
+            raise UserError(f"two rows are called {spec.labels[part.rows]!r}. Rename one.")
     columns = list(dict.fromkeys(cell.spec.column(part) for cell in cells))
     compared = []
     if part.delta and any(cell.spec.arm.ours for cell in cells):

@@ -98,6 +98,10 @@ def _traffic(run: Stored, _: None) -> float:
     return sum(entry["bytes_up"] + entry["bytes_down"] for entry in run.record.exchanges) / 1e6
 
 
+def _memory(run: Stored, _: None) -> float:
+    return run.record.memory.get("added_bytes", run.record.memory["peak_bytes"]) / 2**20
+
+
 METRICS = {
     "avg_acc": Metric("Avg", lambda run, _: fmean(run.accuracy.steps)),
     "last_acc": Metric("Last", lambda run, _: run.accuracy.steps[-1]),
@@ -109,9 +113,7 @@ METRICS = {
     "plasticity": Metric("Plasticity", lambda run, _: run.accuracy.plasticity),
     "utility": Metric("Utility", lambda run, zeta: run.accuracy.utility(zeta)),
     "traffic_mb": Metric("Traffic (MB)", _traffic, better=-1),
-    "memory_mib": Metric(
-        "Memory (MiB)", lambda run, _: run.record.memory["peak_bytes"] / 2**20, better=-1
-    ),
+    "memory_mib": Metric("Memory (MiB)", _memory, better=-1),
     **{f"i2t_r{k}": _recall("image_to_text", k, "Image to text") for k in (1, 5, 10)},
     **{f"t2i_r{k}": _recall("text_to_image", k, "Text to image") for k in (1, 5, 10)},
     "alignment": Metric(

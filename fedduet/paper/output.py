@@ -89,7 +89,7 @@ def names(plan: Plan) -> list[str]:
 
 def checked_plan(config: Mapping[str, Any], results: Path) -> Plan:
     """A fault in an own experiment is an error whichever target is asked for."""
-    plan = Plan(config, results)
+    (plan := Plan(config, results)).check_data_options()
     for name in plan.config.experiments:
         declare(plan, name)
     return plan

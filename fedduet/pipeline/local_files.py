@@ -10,15 +10,16 @@ from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 
-from fedduet.backbone.folder import folder_checksum
+from fedduet.backbone.folder import CHECKPOINTS, checkpoint_checksum, folder_checksum
 from fedduet.backbone.jobs import DemoWeights, Weights
 from fedduet.core.errors import UserError
-from fedduet.core.files import remembered, sha256, sha256_of_all
+from fedduet.core.files import remembered, sha256, sha256_of_all, user_path
 from fedduet.core.source_code import submodules
 from fedduet.data.content import copy_digest, folder_digest
 from fedduet.data.jobs import Archive, Own
 from fedduet.data.own import Dataset
 from fedduet.data.prepare import MALFORMED
+from fedduet.data.rows import Reading
 from fedduet.data.source import PACKAGE, source
 from fedduet.data.tars import files_below
 
@@ -35,12 +36,15 @@ class LocalFiles:
     def checksum(self, path: Path) -> str:
         return remembered([path], "", lambda: sha256(path))
 
-    def dataset(self, path: Path) -> Own:
+    def dataset(self, path: Path, reading: Reading | None = None) -> Own:
         def checksum(images: Sequence[Path]) -> str:
             return remembered(images, "all", lambda: sha256_of_all(images))
 
         try:
-            return Dataset(path).describe(checksum)
+            dataset = Dataset(path, reading)
+            for note in dataset.notes:
+                print(f"fedduet: {note}", file=sys.stderr)
+            return dataset.describe(checksum)
         except OSError as error:
             raise UserError(f"datasets: {error}") from error
 
@@ -66,7 +70,7 @@ class LocalFiles:
             archive = self.archive(official, folder, verify)
             downloaded = official.output(self._results).exists()
             if folder and not archive.found and not downloaded:
-                archive = self._unpacked(name, official, folder.expanduser(), verify)
+                archive = self._unpacked(name, official, user_path(folder), verify)
             found.append(archive)
         return tuple(found)
 
@@ -109,7 +113,7 @@ class LocalFiles:
         """The copy of `official` under `folder` if there is one, or else its download."""
         if folder is None:
             return official
-        if not (folder := folder.expanduser()).is_dir():
+        if not (folder := user_path(folder)).is_dir():
             raise UserError(f"archives: {folder} is not a folder.")
         copies = {self.checksum(path): path for path in self._listing(folder)[official.name]}
         if not copies:
@@ -134,14 +138,19 @@ class LocalFiles:
         if backbone == "demo":
             return DemoWeights()
         scheme, _, rest = backbone.partition(":")
+        named = scheme if rest and scheme != "local-dir" else ""
+        file = user_path(rest if rest and scheme != "hf-hub" else backbone)
+        if scheme != "hf-hub" and file.suffix in CHECKPOINTS:
+            identity = checkpoint_checksum(file, named, self.checksum)
+            return Weights(source=f"{named or 'local-dir'}:{file}", identity=identity)
         if not (scheme and rest):
             raise UserError(
                 f"backbone is {backbone!r}. Write NAME:TAG (ViT-B-16-quickgelu:openai), "
-                "hf-hub:ID, local-dir:FOLDER or demo."
+                "hf-hub:ID, local-dir:FOLDER, a checkpoint file, or demo."
             )
         if scheme != "local-dir":
             return Weights(source=backbone, identity=backbone)
-        folder = Path(rest).expanduser()
+        folder = user_path(rest)
         identity = folder_checksum(folder, self.checksum)
         return Weights(source=f"local-dir:{folder}", identity=identity)
 
@@ -170,7 +179,7 @@ def link_store(results: Path, place: Path | None) -> None:
         if link.is_symlink() and not link.exists():
             raise UserError(f"{link} leads to {link.readlink()}, which is gone. Make that folder.")
         return
-    (place := place.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    (place := user_path(place).absolute()).mkdir(parents=True, exist_ok=True)
     results.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
         link.symlink_to(place, target_is_directory=True)

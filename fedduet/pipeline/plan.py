@@ -8,14 +8,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedduet.backbone.folder import CHECKPOINTS
 from fedduet.backbone.jobs import Anchors, Features, Pruned
 from fedduet.config import Config, load_config, own_method_files, read_preset, validated
 from fedduet.config.spelling import is_there, respelt_settings
 from fedduet.core.errors import UserError, unknown
+from fedduet.core.files import user_path
 from fedduet.core.job import Job, with_inputs
 from fedduet.core.names import slug
 from fedduet.core.source_code import ROOT, submodules
 from fedduet.data.jobs import SITES, Data, Own, Partition
+from fedduet.data.listing import FILES
+from fedduet.data.rows import dataset_label
 from fedduet.data.source import PACKAGE, Source, source, source_of
 from fedduet.data.stream import class_incremental, reordered
 from fedduet.evaluation.jobs import Inversion
@@ -55,13 +59,23 @@ class Plan:
         lists = ("methods", "datasets", "partitions", "tasks", "seeds")
         if (cells := math.prod(len(getattr(self.config, key) or "1") for key in lists)) > MOST_RUNS:
             raise UserError(f"{', '.join(lists)} make {cells} runs; the limit is {MOST_RUNS}.")
-        for method in self.config.settings:  # a typo is an error even if no table has that row
-            self.settings(method)
+        for row in self.config.settings:  # a typo is an error even if no table has that row
+            self.settings(row)
         for row in self.config.methods or ():
             self.settings(row)
         self._own: dict[str, tuple[Path, Own]] = {}
         self.listed_datasets = list(map(self._name, self.config.datasets or ()))
         self._check_backbone()
+
+    def check_data_options(self) -> None:
+        entries = [self.config.datasets, *(e.datasets for e in self.config.experiments.values())]
+        known = [slug(dataset_label(user_path(e))) for listed in entries for e in listed or ()]
+        for name in self.config.data_options:
+            if slug(Path(name).stem) not in known and slug(name) not in known:
+                print(
+                    f"fedduet: data_options names {name}, which is not in datasets.",
+                    file=sys.stderr,
+                )
 
     def varied(self, keys: Mapping[str, Any]) -> "Plan":
         """The plan with these keys replaced. Its jobs are remembered here too."""
@@ -109,8 +123,9 @@ class Plan:
             **(kind.paper_optimiser if self.config.optimisers == "paper" else {}),
             **self._preset_settings.get(method, {}),
             **{name: getattr(self.config, name) for name in COMMON if name in kind.model_fields},
-            **about.variants.get(variant, {}),
             **self.config.settings.get(method, {}),
+            **about.variants.get(variant, {}),
+            **self.config.settings.get(row, {}),
             **(swept or {}),
         }
         settings = validated(kind, respelt_settings(kind, layers), f"settings of {method}")
@@ -124,6 +139,10 @@ class Plan:
         """The row's settings that the preset or the user has set, with the values in force."""
         method = row.partition(":")[0]
         names = {**self._preset_settings.get(method, {}), **self.config.settings.get(method, {})}
+        variant = self.methods.declaration(method).about.variants.get(row.partition(":")[2], {})
+        names = {n: v for n, v in names.items() if n not in variant} | self.config.settings.get(
+            row, {}
+        )
         values = self.settings(row).model_dump(mode="json")
         return {name: values[name] for name in names}
 
@@ -137,6 +156,7 @@ class Plan:
                 own=stored,
                 label=own and own.label,
                 found=found,
+                reading=found and self.config.reading(found),
                 archives=() if own else self._files.archives(name, config.archives, config.verify),
                 train_per_class=config.train_per_class,
                 test_per_class=config.test_per_class,
@@ -238,12 +258,10 @@ class Plan:
     def _name(self, entry: str) -> str:
         """The name of a known dataset, or of the one in a folder or CSV file."""
         known = submodules(PACKAGE)
-        if entry in known or not (
-            "/" in entry or entry.lower().endswith(".csv") or is_there(entry)
-        ):
+        if entry in known or not ("/" in entry or entry.lower().endswith(FILES) or is_there(entry)):
             source(entry)
             return entry
-        own = self._files.dataset(path := Path(entry).expanduser())
+        own = self._files.dataset(path := user_path(entry), self.config.reading(path))
         if (name := slug(own.label)) in known:
             name = f"own_{name}"
         if name in self._own:
@@ -261,16 +279,16 @@ class Plan:
             raise UserError(f"this plans over {MOST_RUNS} runs: list fewer seeds or partitions.")
 
     def _check_backbone(self) -> None:
-        name, _, tag = (backbone := self.config.backbone).partition(":")
+        name, _, tag = (backbone := self._weights.source).partition(":")
         known = name in ("demo", "hf-hub", "local-dir") or backbone == Config().backbone
         if not (known or self._weights.output(self.results).exists()):
-            _check_tag(name, tag)
+            _check_tag(name, *[tag] * (Path(tag).suffix not in CHECKPOINTS))
 
 
 @cache
-def _check_tag(name: str, tag: str) -> None:
+def _check_tag(name: str, *tag: str) -> None:
     """In another process, since open_clip imports torch."""
-    command = [sys.executable, "-m", "fedduet.backbone.tags", name, tag]
+    command = [sys.executable, "-m", "fedduet.backbone.tags", name, *tag]
     check = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if check.returncode:
         raise UserError(f"backbone: {check.stderr.strip()}")

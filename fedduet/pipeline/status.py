@@ -34,6 +34,11 @@ def describe(jobs: Iterable[Job], results: Path) -> str:
     return "\n".join(lines)
 
 
+def failures(jobs: Iterable[Job], results: Path) -> list[str]:
+    standings = ((job, standing(job.output(results))) for job in jobs)
+    return [_line(job, now) for job, now in standings if now.state == "failed"]
+
+
 def _standing(job: Job, results: Path) -> Standing:
     if path := damaged(job, results):
         return Standing("failed", reason=f"{path} is damaged")

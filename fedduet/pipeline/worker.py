@@ -64,16 +64,24 @@ def local_threads(config: Config) -> int | None:
     return config.compute().threads
 
 
-def ensure_apart(job: Job, results: Path, config: Config) -> None:
-    """`Job.ensure` with a process for each job, so that no run counts another's memory."""
+def ensure_apart(job: Job, results: Path, config: Config, failed: set[str] | None = None) -> bool:
+    """`Job.ensure` with a process for each job, so that no run counts another's memory.
+
+    With `failed`, a job that fails is entered there and returns False. Without, it exits.
+    """
     if job.output(results).exists():
-        return
-    for needed in job.inputs():
-        ensure_apart(needed, results, config)
+        return True
+    if job.key in (failed or ()) or not all(
+        ensure_apart(j, results, config, failed) for j in job.inputs()
+    ):
+        return False
     log = results / "logs" / type(job).__name__.lower() / f"{job.key}.log"
     options = {"results": results, "threads": (threads := local_threads(config)), "log": log}
     command = [sys.executable, "-m", "fedduet", "build", as_json(job), *build_options(config)]
     command += [f"--{name}={value}" for name, value in options.items()]
     limits = dict.fromkeys(THREAD_POOLS, str(threads))  # as Snakemake sets them for its jobs
     if status := subprocess.call(command, env=os.environ | limits):
-        sys.exit(status)
+        if failed is None:
+            sys.exit(status)
+        failed.add(job.key)
+    return not status

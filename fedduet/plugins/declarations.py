@@ -76,6 +76,8 @@ def _imported(method: str, code: UserCode) -> Declaration:
             f"{path} must define ABOUT (an About), Settings (a subclass of MethodSettings) and "
             "METHOD: see docs/adding-a-method.md."
         )
+    if hasattr(module.METHOD, "check_rounds"):
+        module.METHOD.check_rounds(settings)
     return Declaration(about, settings)
 
 

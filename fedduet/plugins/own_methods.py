@@ -13,6 +13,7 @@ from typing import Any
 
 from fedduet.aliases import present_modules
 from fedduet.core.errors import UserError
+from fedduet.core.files import user_path
 from fedduet.core.identity import UserCode, UserModule
 from fedduet.core.names import slug
 from fedduet.core.source_code import METHODS, imported_names, locate, parse_file, source_hash
@@ -21,7 +22,7 @@ from fedduet.core.source_code import METHODS, imported_names, locate, parse_file
 def method_files(paths: Iterable[Path]) -> dict[str, Path]:
     """By the name of the method in each."""
     files: dict[str, Path] = {}
-    for path in (path.expanduser().absolute() for path in paths):
+    for path in (user_path(path).absolute() for path in paths):
         if not (path.is_file() and path.suffix.lower() == ".py"):
             raise UserError(f"own_methods: {path} is not a Python file.")
         name = slug(path.stem)

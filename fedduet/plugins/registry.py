@@ -34,10 +34,19 @@ class Methods:
         return self._declared[method]
 
     def label(self, row: str) -> str:
-        """The name of METHOD or METHOD:VARIANT in tables."""
+        """Of METHOD or METHOD:VARIANT in tables. A user's label that is taken gets its name."""
         method, _, variant = row.partition(":")
         about = self.declaration(method).about
-        return about.label + (f" ({about.variant_labels.get(variant, variant)})" if variant else "")
+        others = (name for name in self.names if name != method) if method in self.files else ()
+        shared = any(self._has_label(name, about.label) for name in others)
+        notes = [method] * shared + [about.variant_labels.get(variant, variant)] * bool(variant)
+        return about.label + (f" ({', '.join(notes)})" if notes else "")
+
+    def _has_label(self, method: str, label: str) -> bool:
+        try:
+            return self.declaration(method).about.label == label
+        except UserError:  # it is refused where it is used
+            return False
 
 
 def method_names() -> list[str]:

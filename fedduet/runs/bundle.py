@@ -104,8 +104,8 @@ def _export_run(record: Path, copy: Path) -> None:
         sums = {name: arrays.pop(at + name) for name in ("image_sum", "text_sum")}
         arrays[f"{at}pairs_sum"] = np.asarray(all_pairs(sums))
     FORMAT.write_arrays(copy.with_name(ARRAYS), arrays, compressed=True)
-    content = Record.read(record).model_dump(mode="json")
-    content = FORMAT.stamp() | content | {"run": _without_paths(content["run"])}
+    content = Record.read(record).stored()
+    content["run"] = _without_paths(content["run"])
     lines = (f'"{name}":{json.dumps(v, separators=(",", ":"))}' for name, v in content.items())
     write_text(copy, "{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -116,10 +116,11 @@ def _without_paths(value: Any, name: str = "") -> Any:
         return {key: _without_paths(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [_without_paths(item) for item in value]
-    if name in ("found", "path") and value:
+    if name in ("found", "path", "class_names") and isinstance(value, str):
         return PurePath(value).name
-    if name == "source" and str(value).startswith("local-dir:"):
-        return "local-dir:" + PurePath(value.removeprefix("local-dir:")).name
+    if name == "source" and "/" in str(value) and not value.startswith("hf-hub:"):
+        scheme, _, place = value.partition(":")
+        return f"{scheme}:{PurePath(place).name}"
     return value
 
 

@@ -16,7 +16,7 @@ from fedduet.core.files import Format
 from fedduet.federation.state import State
 
 log = logging.getLogger(__name__)
-FORMAT = Format("fedduet-checkpoint", 1)
+FORMAT = Format("fedduet-checkpoint", 2)
 OVERHEAD = 0.05
 """The share of a run's time that saving may take."""
 

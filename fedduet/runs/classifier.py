@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from fedduet.backbone.features import read_features, write_features
 from fedduet.backbone.jobs import CONFIG
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import METHODS
+from fedduet.data.depth import white_level
 from fedduet.data.source import PHOTO_SIDE, Entry
 from fedduet.data.store import Store, write_store
 from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
@@ -43,6 +44,7 @@ class Classifier:
         if name in methods.names or f"{METHODS}.{name}" not in sys.modules:
             methods.declaration(name)  # refuses an unknown or faulty one
         module = import_method(name, methods.user_code(name))
+        self._white = facts.get("white")
         self._features = module.ABOUT.features
         self._backbone = Backbone.load(folder, choose_device())
         sizes = facts["clients"], facts["tasks"], saved.anchors, facts["stream"]
@@ -60,7 +62,10 @@ class Classifier:
         with tempfile.TemporaryDirectory() as folder:
             manifest, features = Path(folder, "manifest.json"), Path(folder, "features.json")
             entries = [Entry(str(file), 0, file.read_bytes) for file in files]
-            write_store(manifest, entries, [], side=PHOTO_SIDE, upright=True, classes=[])
+            contents = ((entry.name, entry.load()) for entry in entries)
+            white = self._white or white_level(contents, "its values to a range such as 0 to 1")
+            how: dict[str, Any] = {"side": PHOTO_SIDE, "upright": True, "white": white}
+            write_store(manifest, entries, [], classes=[], **how)
             images = Images(Store(manifest), self._backbone, partial(read_features, features))
             if self._features:
                 write_features(features, images.store, self._backbone)

@@ -5,6 +5,7 @@ Built-in methods have kept those keys, through the ledger. Two kinds of run have
 """
 
 import json
+import re
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -36,6 +37,8 @@ def first_fingerprint(unit: Unit) -> str | None:
     """Of a user's method, if the code that it builds on still computes what it did then."""
     if not unit.user_code or not all(module.startswith(METHODS) for module in unit.user_code):
         return None  # its key did not cover the user's other modules
+    if any(re.search(rb"resblocks|_hook", m.path.read_bytes()) for m in unit.user_code.values()):
+        return None  # the fast paths of that release bypassed changes to the backbone's modules
     if any(below.identity != _fingerprint(below.modules[-1], {}) for below in unit.built_on()):
         return None
     return _fingerprint(unit.modules[-1], unit.user_code)

@@ -1,13 +1,18 @@
 """The run record: all that a table may know about a run. docs/formats.md describes it."""
 
+import json
 import re
-from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from fedduet.core.files import Format
+import numpy as np
+from pydantic import PlainSerializer, PlainValidator
+
+from fedduet.core.files import Format, write_text
 from fedduet.core.values import Value
-from fedduet.evaluation.counts import Count
+from fedduet.evaluation.counts import Count, Counts
+
+__all__ = ["ARRAYS", "FORMAT", "IMPORTED", "Count", "Record"]
 
 FORMAT = Format("fedduet-record", 2)
 ARRAYS = "arrays.npz"
@@ -15,19 +20,30 @@ IMPORTED = "imported.txt"
 """Beside a record that `fedduet import` brought. It names the bundle."""
 
 
+def _as_dictionaries(counts: Counts) -> list[dict[str, int]]:
+    return [count.model_dump() for count in counts]
+
+
 class Record(Value):
     key: str
     run: dict[str, Any]
     """The job, kept as plain data so that a later change to its class cannot close this record."""
     data: dict[str, Any]
-    counts: list[Count]
+    counts: Annotated[Counts, PlainValidator(Counts.read), PlainSerializer(_as_dictionaries)]
     exchanges: list[dict[str, Any]]
     memory: dict[str, Any]
     seconds: dict[str, float]
     environment: dict[str, Any]
 
     def write(self, path: Path) -> None:
-        FORMAT.write_json(path, self.model_dump(mode="json"))
+        """The counts take one line, where an indented list would take one for each number."""
+        text = json.dumps(self.stored() | {"counts": None}, indent=1, allow_nan=False)
+        packed = json.dumps(self.counts.packed(), separators=(",", ":"))
+        write_text(path, text.replace('\n "counts": null', f'\n "counts": {packed}') + "\n")
+
+    def stored(self) -> dict[str, Any]:
+        content = self.model_dump(mode="json", exclude={"counts"})
+        return FORMAT.stamp() | content | {"counts": self.counts.packed()}
 
     @classmethod
     def read(cls, path: Path) -> "Record":
@@ -39,15 +55,16 @@ class Record(Value):
             return record
 
     def _check_counts(self) -> None:
-        totals: Counter[tuple[int, int]] = Counter()
         clients, steps = self.run["partition"]["clients"], len(self.data["classes_seen"])
-        for count in self.counts:
-            if not (0 <= count.correct <= count.total and 0 <= count.client < clients):
-                raise ValueError(f"it has the impossible count {count}")
-            totals[count.step, count.task] += count.total
-        if len({(c.step, c.task, c.client) for c in self.counts}) < len(self.counts):
+        step, task, client, correct, total = self.counts.array.T
+        possible = (correct >= 0) & (correct <= total) & (client >= 0) & (client < clients)
+        if not possible.all():
+            raise ValueError(f"it has the impossible count {self.counts[possible.argmin()]}")
+        if len(np.unique(self.counts.array[:, :3], axis=0)) < len(self.counts):
             raise ValueError("it has a count twice")
-        if not steps or set(totals) != {(i, j) for i in range(steps) for j in range(i + 1)}:
+        due = np.transpose(np.tril_indices(steps))
+        if not steps or not np.array_equal(np.unique(self.counts.array[:, :2], axis=0), due):
             raise ValueError(f"its counts are not those of {steps} tasks")
-        if any(not 0 < total == totals[task, task] for (_, task), total in totals.items()):
+        np.add.at(totals := np.zeros((steps, steps), np.int64), (step, task), total)
+        if not (totals.diagonal().all() and (totals[step, task] == totals[task, task]).all()):
             raise ValueError("a task's test images differ from step to step")

@@ -7,8 +7,10 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+import safetensors
+
 from fedduet.backbone import cache
-from fedduet.backbone.jobs import Features
+from fedduet.backbone.jobs import CONFIG, WEIGHTS, Features
 from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import Damaged, Newer, UserError
 from fedduet.core.files import locked, remembered, remove_scratch
@@ -76,6 +78,8 @@ def _fault(job: Job, results: Path) -> Damaged | None:
             _check_contents(job, output)
         else:
             _check_file(output)
+            if output.name == CONFIG:
+                _check_file(output.with_name(WEIGHTS))
     except Newer:
         raise
     except UserError as error:
@@ -113,7 +117,14 @@ def _check_file(path: Path) -> None:
         with path.open("rb") as file:
             if path.suffix == ".npz":
                 zipfile.ZipFile(file).close()
+            elif path.suffix == ".safetensors":
+                safetensors.safe_open(path, "numpy")
             else:
                 json.load(file)
-    except (ValueError, FileNotFoundError, zipfile.BadZipFile) as error:
+    except (
+        ValueError,
+        FileNotFoundError,
+        zipfile.BadZipFile,
+        safetensors.SafetensorError,
+    ) as error:
         raise Damaged(path, error) from error

@@ -64,6 +64,7 @@ def build(job: Models, results: Path, compute: Compute = AUTO) -> None:
             "clients": setup.clients,
             "tasks": setup.tasks,
             "stream": setup.stream,
+            "white": training.images.store.manifest.get("white"),
             "template": run.template,
         }
         for client in reversed(range(setup.clients)):  # the first is the job's output

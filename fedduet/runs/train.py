@@ -21,6 +21,7 @@ from fedduet.core.files import locked, sha256
 from fedduet.data.partition import read_owners, stream_of
 from fedduet.data.store import Store
 from fedduet.data.stream import Task
+from fedduet.evaluation.counts import Counts
 from fedduet.evaluation.evaluator import Evaluator
 from fedduet.federation.examples import Images
 from fedduet.federation.loop import Federation
@@ -29,7 +30,7 @@ from fedduet.plugins.own_methods import import_method
 from fedduet.runs.checkpoint import Checkpoint, Keeper
 from fedduet.runs.jobs import CHECKPOINT, Run
 from fedduet.runs.provenance import provenance, save_sources
-from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Count, Record
+from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
 
 log = logging.getLogger(__name__)
 DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
@@ -143,7 +144,8 @@ class Training:
         facts, federation = saved.facts, self.federation
         federation.restore(saved.states)
         federation.log, federation.peak_memory = facts["exchanges"], facts["peak_memory"]
-        self.evaluator.counts = [Count(**count) for count in facts["counts"]]
+        self.evaluator.counts = Counts.read(facts["counts"])
+        federation.added_memory = facts.get("added_memory", 0)
         self.evaluator.arrays, self.seconds = saved.arrays, facts["seconds"]
         for name, earlier in facts["hardware"].items():
             self.hardware[name] = list(dict.fromkeys(earlier + self.hardware[name]))
@@ -168,6 +170,7 @@ class Training:
             counts=self.evaluator.counts,
             exchanges=federation.log,
             memory={
+                "added_bytes": federation.added_memory,
                 "peak_bytes": federation.peak_memory,
                 "kind": "cuda allocator" if federation.device.type == "cuda" else "resident",
             },
@@ -185,8 +188,9 @@ class Training:
     def _reach(self, task: int, rounds: int) -> None:
         facts = {
             "exchanges": list(self.federation.log),
+            "added_memory": self.federation.added_memory,
             "peak_memory": self.federation.peak_memory,
-            "counts": [vars(count) for count in self.evaluator.counts],
+            "counts": self.evaluator.counts.packed(),
             "seconds": dict(self.seconds),
             "hardware": self.hardware,
         }

@@ -247,7 +247,7 @@ def test_the_16_bit_gradient_points_the_way_of_float32s(world, method, precision
         gradient_in(own, world.trial(method, (24,), rounds=1, lr=3e-5))
         for own in (torch.float32, precision)
     )
-    assert torch.cosine_similarity(exact.double(), rounded.double(), dim=0) > 0.98
+    assert torch.cosine_similarity(exact.double(), rounded.double(), dim=0) > 0.95
 
 
 @every

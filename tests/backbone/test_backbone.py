@@ -56,6 +56,7 @@ def large_world(vit_b16, tmp_path_factory):
 
 
 @pytest.mark.every_method(gradient=True)
+@pytest.mark.reference
 def test_a_training_step_on_vit_b16(large_world, method):
     # Fed-Duet's second round is its semantic stage, and pFedMoAP's the first with experts.
     sizes = (2, 1) if method == "pfedmoap" else (2,)
@@ -133,6 +134,7 @@ def stored(source, results):
     return Backbone.load(folder, CPU)
 
 
+@pytest.mark.reference
 def test_the_default_backbone_is_stored_with_its_activation_and_preprocessing(
     vit_b16, tmp_path, monkeypatch
 ):

@@ -31,7 +31,7 @@ CPU, MAPS = torch.device("cpu"), Path("/proc/self/maps")
 
 
 @pytest.mark.parametrize("parametric", [True, False])
-@pytest.mark.parametrize("size", ["tiny", "vit_b16"])
+@pytest.mark.parametrize("size", ["tiny", pytest.param("vit_b16", marks=pytest.mark.reference)])
 def test_logits_and_gradients_equal_the_plain_ones(world, size, parametric, request):
     """ViT-B/16 has QuickGELU, and enough tokens for its experts to be gathered."""
     clip = tiny_model() if size == "tiny" else request.getfixturevalue(size)
@@ -145,11 +145,11 @@ def test_stored_features_depend_on_images_weights_and_precision_alone(tiny_folde
     def key(method="fedclip", partition="iid", seed=0, **config):
         return Plan(config, tmp_path).run(method, "digits", partition, 2, seed).features.key
 
-    assert key() == key("moafcl", "beta0.1", 1, rounds=7, compile=True)
+    assert key() == key("moafcl", "beta0.1", 1, rounds=7, compile=True, mixed_precision="always")
     changes = [{"train_per_class": 3}, {"validation": 0.5}]
-    changes += [{"mixed_precision": where} for where in (False, "always")]
+    changes += [{"mixed_precision": False}]
     others = [key(backbone=f"local-dir:{tiny_folder}"), *(key(**change) for change in changes)]
-    assert len({key(), *others}) == 6
+    assert len({key(), *others}) == 5
 
 
 @pytest.fixture(scope="module")
@@ -239,6 +239,7 @@ def test_a_tensor_left_on_the_host_would_be_seen(world):
         world.trial("fedclip", kind=Forgetful, device=ELSEWHERE).learn()
 
 
+@pytest.mark.reference
 def test_compiled_blocks_train_as_the_others_do(world, monkeypatch):
     """FedKNOW goes backward through a graph several times. The backend generates no code."""
     graphs, compile_ = [], torch.compile

@@ -35,6 +35,7 @@ def test_reference_values_on_cifar100(plan, method, partition, avg, last):
     assert accuracies(record.counts) == pytest.approx({"avg_acc": avg, "last_acc": last}, abs=0.2)
 
 
+@pytest.mark.reference
 def test_table8_on_the_five_samples(shared, tmp_path):
     config = {
         "preset": "quick",

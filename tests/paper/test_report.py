@@ -133,7 +133,8 @@ def finished(tmp_path_factory):
     config = {"preset": "paper", "seeds": [0], "methods": ["fedclip", "fedduet", "zeroshot"]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "fedduet.paper.cell_specs.row_label", lambda row: LABEL if row == "fedclip" else row
+            "fedduet.plugins.registry.Methods.label",
+            lambda _, row: LABEL if row == "fedclip" else row,
         )
         plan = Plan(config, tmp_path_factory.mktemp("results"))
         return finish(Output(plan, "report")), Output(plan, "paper")

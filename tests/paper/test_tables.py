@@ -143,7 +143,7 @@ def test_text_stays_text():
 
 def test_tables_compile_alone_and_inside_a_document(tmp_path, pdflatex, monkeypatch):
     label = "[*" + "".join(map(chr, range(1, 0x180))) + "β中"
-    monkeypatch.setattr("fedduet.paper.cell_specs.row_label", lambda row: label + row)
+    monkeypatch.setattr("fedduet.plugins.registry.Methods.label", lambda _, row: label + row)
     for name in ("table1", "table16"):
         finish(Output(Plan({"preset": "paper", "seeds": [0, 1]}, tmp_path), name)).publish()
     (tmp_path / "own.tex").write_text(

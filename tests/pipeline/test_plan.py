@@ -58,8 +58,10 @@ def test_the_paper_preset_gives_every_method_the_papers_optimiser(tmp_path):
     )
 
 
-def test_a_variant_stands_between_the_preset_and_the_user(tmp_path):
-    plan = Plan({"preset": "quick", "settings": {"fedduet": {"weight_decay": "0.5"}}}, tmp_path)
+def test_a_variant_stands_between_the_preset_and_its_own_settings(tmp_path):
+    plan = Plan(
+        {"preset": "quick", "settings": {"fedduet:released": {"weight_decay": "0.5"}}}, tmp_path
+    )
     plain, released = plan.settings("fedduet"), plan.settings("fedduet:released")
     assert (plain.lr, released.lr, released.weight_decay, released.rounds) == (1e-3, 3e-4, 0.5, 6)
 

@@ -5,23 +5,29 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedduet.api import load_model
+from fedduet.backbone import cache
 from fedduet.backbone.anchors import read_anchors
 from fedduet.backbone.features import read_features
 from fedduet.core.errors import UserError
 from fedduet.core.files import atomic
+from fedduet.core.identity import read_ledger
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.evaluation import jobs as inversion
+from fedduet.evaluation.counts import Count, Counts
 from fedduet.evaluation.metrics import accuracies
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.pipeline.progress import standing
+from fedduet.runs import bundle
 from fedduet.runs.checkpoint import Checkpoint
 from fedduet.runs.record import Record
 
 V1 = Path(__file__).parents[1].joinpath("samples") / "v1"
+V2 = V1.with_name("v2")
 WITHDRAWN = {
     "fedduet.backbone.device": ["compiling"],
     "fedduet.declarations": ["defines", "forget"],
@@ -102,3 +108,37 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_the_first_releases_imports_still_work(module):
     missing = [name for name in FIRST_NAMES[module] if not hasattr(import_module(module), name)]
     assert missing == WITHDRAWN.get(module, [])
+
+
+def test_a_large_records_counts_are_small_and_are_checked(tmp_path):
+    small = Record.read(V1 / "run" / "record.json")
+    rows = [(i, j, c, c % 3, 2) for i in range(10) for j in range(i + 1) for c in range(1000)]
+    run = small.run | {"partition": small.run["partition"] | {"clients": 1000}}
+    changes = {"counts": Counts(np.array(rows)), "run": run, "data": {"classes_seen": [1] * 10}}
+    (large := small.model_copy(update=changes)).write(path := tmp_path / "record.json")
+    assert path.stat().st_size < 5 * len(rows)
+    assert Record.read(path) == large
+    assert large.counts[1002] == Count(step=1, task=0, client=2, correct=2, total=2)
+    path.write_text(path.read_text().replace("[[0,0,[0,", "[[0,0,[9999,"))
+    with pytest.raises(UserError, match="impossible count"):
+        Record.read(path)
+
+
+def test_version_2_of_the_record_the_checkpoint_and_the_prepared_data():
+    (path,) = V2.glob("bundle/runs/*/*/*/record.json")
+    run = Stored(None, path)
+    assert bundle.BUNDLE.read_json(V2 / "bundle" / "bundle.json") == {}
+    assert [sum(c.total for c in run.record.counts if c.step == step) for step in (0, 1)] == [6, 12]
+    assert METRICS["i2t_r1"].read(run, None) == pytest.approx(run.accuracy.steps[-1])
+    assert -1 < METRICS["alignment"].read(run, 0) < 1
+    assert len(Counts.read(Checkpoint.read(V2 / "checkpoint.npz").facts["counts"])) == 2
+    whole, split = (Store(path) for path in sorted(V2.glob("images/*/manifest.json"), key=is_split))
+    assert (len(whole), len(split), split.is_test.sum()) == (24, 12, 6)
+    assert split.encoded(11) == whole.encoded(whole.names.tolist().index(split.names[11]))
+    assert read_features(V2 / "features" / "manifest.json", "last4").shape == (24, 48)
+    assert not cache.broken_file(V2 / "features" / "manifest.json")
+    assert read_ledger(V2 / "mine.identity.json") == {"methods.mine": ("now", "before")}
+
+
+def is_split(manifest):
+    return "images" in json.loads(manifest.read_text())

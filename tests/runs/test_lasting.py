@@ -144,7 +144,8 @@ def test_an_impossible_record_is_neither_tabulated_nor_imported(tmp_path, harm, 
     bundle.export(order.jobs.values(), tmp_path, folder := tmp_path / "bundle")
     run = list(order.jobs.values())[-1]
     for path in (run.output(tmp_path), run.output(folder)):
-        harm(record := json.loads(path.read_text()))
+        counts = Record.read(path).model_dump()["counts"]  # as version 1 has them
+        harm(record := json.loads(path.read_text()) | {"counts": counts})
         path.write_text(json.dumps(record))
     assert damaged(run, tmp_path) == run.output(tmp_path)
     for use in (order.publish, lambda: bundle.take_in(folder, tmp_path / "other")):

@@ -153,8 +153,8 @@ def test_a_full_disk_leaves_no_job_looking_finished(plan, tmp_path):
         with pytest.raises(OSError) as caught, room_for(500):
             job.build(tmp_path)
         assert caught.value.errno == errno.EFBIG
-        assert str(job.output(tmp_path).parent) in str(caught.value)
-        assert not list(job.output(tmp_path).parent.iterdir())
+        assert caught.value.filename.startswith(str(tmp_path))
+        assert not list(job.output(tmp_path).parent.glob("*"))
         job.build(tmp_path)
 
 

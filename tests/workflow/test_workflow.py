@@ -13,6 +13,9 @@ import yaml
 
 from fedduet.cli import main
 from fedduet.core.source_code import ROOT
+from fedduet.data.store import Store
+from fedduet.pipeline.job_json import as_json
+from fedduet.pipeline.plan import Plan
 from fedduet.testing import archives
 from tests.project import TABLE, call, copy_project, edit, snakemake, trained, values
 
@@ -24,7 +27,7 @@ def built(tmp_path_factory, tiny_folder):
     """A project whose table has been built, from inputs with awkward paths."""
     inputs = tmp_path_factory.mktemp("inputs") / "R&D's {data} $HOME"
     archives.cifar100(inputs, train=2, test=1)
-    project = copy_project(tmp_path_factory.mktemp("my project"))
+    project = copy_project(tmp_path_factory.mktemp("my project") / "{braces}")
     config = {
         "preset": "quick",
         "backbone": f"local-dir:{tiny_folder}",
@@ -239,3 +242,30 @@ def test_a_folder_and_a_method_of_the_first_release_still_work(tmp_path, tiny_fo
     config += [f"own_methods={first / 'promptfl.py'}", "methods=[promptfl]", "test_per_class=1"]
     assert trained(snakemake(study, "--config", *config, PYTHONPATH=str(ROOT))) == ["promptfl"]
     assert len(values(study)) == 2
+
+
+@pytest.mark.parametrize("words", [("snakemake", "-c1", TABLE), ("fedduet", "make", "table1")])
+def test_a_method_that_raises_lets_the_others_finish_and_is_named(project, words):
+    shutil.rmtree(project / "results/runs/zeroshot")
+    edit(
+        project / "fedduet/methods/fedclip.py",
+        "        return snapshot(self.attention)\n\n    def train",
+        "        raise KeyError('oh')\n\n    def train",
+    )
+    output = call(project, *words, succeeds=False)
+    assert re.search(r"failed +fedclip/\S+ at 0%: 'oh'", output)
+    assert list(project.glob("results/runs/zeroshot/*/*/record.json"))
+
+
+def test_two_builds_of_one_job_at_once_both_succeed(tmp_path):
+    job = Plan({}, tmp_path).data("digits")
+    command = [sys.executable, "-m", "fedduet", "build", as_json(job), f"--results={tmp_path}"]
+    builds = [subprocess.Popen(command, cwd=ROOT) for _ in range(2)]
+    assert [build.wait() for build in builds] == [0, 0]
+    assert len(Store(job.output(tmp_path))) == 2600
+
+
+def test_snakemake_refuses_a_key_written_twice(project):
+    (project / "more.yaml").write_text("rounds: 1\nrounds: 2\n")
+    output = snakemake(project, "-n", "--configfile", "more.yaml", succeeds=False)
+    assert "more.yaml: the key rounds is written twice" in output

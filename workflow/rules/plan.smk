@@ -10,6 +10,7 @@ from snakemake.settings.types import DeploymentMethod
 
 sys.path.insert(0, workflow.basedir)
 
+from fedduet.config import read_yaml
 from fedduet.core.errors import UserError
 from fedduet.data.jobs import Archive
 from fedduet.paper.output import Output, checked_plan, files, names, outputs
@@ -17,11 +18,14 @@ from fedduet.paper.request import write_request, request_file
 from fedduet.pipeline import gpus
 from fedduet.pipeline.conda import link_library
 from fedduet.pipeline.cost import work
+from fedduet.pipeline.status import failures
 from fedduet.pipeline.job_json import as_json, build_options
 
 RESULTS = Path("results")
 
 try:
+    for path in workflow.configfiles:
+        read_yaml(Path(path))  # Snakemake has read it, but accepts a key that is written twice
     PLAN = checked_plan(config, RESULTS)
 except UserError as error:
     sys.exit(f"fedduet: {error}")
@@ -50,6 +54,10 @@ wildcard_constraints:
     partition="iid|sites|beta[^_/]+",
     tasks=r"\d+",
     seed=r"\d+",
+
+
+onerror:
+    print(*failures(PLAN.jobs.values(), RESULTS), sep="\n", file=sys.stderr)
 
 
 @cache

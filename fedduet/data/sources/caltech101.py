@@ -30,6 +30,21 @@ SOURCE = Source(
 )
 
 TOP, TRAINING = "101_ObjectCategories", 30
+NAMES = {
+    "Faces": "off-center face",
+    "Faces easy": "centered face",
+    "Leopards": "leopard",
+    "Motorbikes": "motorbike",
+    "airplanes": "airplane",
+    "car side": "side of a car",
+    "cougar body": "body of a cougar cat",
+    "cougar face": "face of a cougar cat",
+    "crocodile head": "head of a crocodile",
+    "flamingo head": "head of a flamingo",
+    "snoopy": "snoopy (cartoon beagle)",
+    "yin yang": "yin and yang symbol",
+}
+"""Where the names in CLIP's own evaluation differ from the folders'."""
 
 
 @contextmanager
@@ -50,4 +65,5 @@ def read(path: Path) -> Iterator[Contents]:
         ]
         train = (name for images in drawn for name in images[:TRAINING])
         test = (name for images in drawn for name in images[TRAINING:])
-        yield by_folder(files, TOP + "/{}", train, test)
+        contents = by_folder(files, TOP + "/{}", train, test)
+        yield contents._replace(classes=[NAMES.get(n, n) for n in contents.classes])

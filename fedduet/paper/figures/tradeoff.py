@@ -29,7 +29,7 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
         memory = [arm["Memory (MiB)"][0] for arm in arms]
         kinds = {results.read(cell.spec.job).record.memory["kind"] for cell in memory}
         _bars(d, memory, log=False)
-        d.set(title="(d) Peak memory", xlabel=f"MiB ({', '.join(sorted(kinds))})")
+        d.set(title="(d) Added memory", xlabel=f"MiB ({', '.join(sorted(kinds))})")
     legend(figure)
     return Drawing(figure, cells_csv(cells))
 
