@@ -60,9 +60,11 @@ class Output:
 
     @cached_property
     def key(self) -> str:
-        """Changes whenever the output might: with its jobs, its configuration, or its code."""
+        """Changes whenever the output might: with its jobs, labels, configuration or code."""
         data = [*sorted(HERE.glob("templates/*.j2")), HERE / "reported.csv"]
         parts = [self.name, self.plan.config.model_dump_json(), fingerprint(self.writer)]
+        specs = (spec for s in self.sections for _, of_part in s.parts for spec in of_part)
+        parts += dict.fromkeys(label for spec in specs for label in spec.labels.values())
         parts += [*self.jobs, *(path.read_text("utf-8") for path in data)]
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 

@@ -65,7 +65,7 @@ def test_runs_have_the_keys_of_the_first_release(preset, tmp_path):
 
 @pytest.mark.parametrize("case", ["always", "promptfl"])
 def test_runs_under_a_key_that_is_no_longer_given_are_still_found(case, tmp_path):
-    method, config = "fedclip", {"mixed_precision": "always"}
+    method, config = "fedclip", {"mixed_precision": "always", "settings": {"fedclip": {"lr": 5e-5}}}
     if case == "promptfl":
         method, config = (
             case,
@@ -137,8 +137,10 @@ def test_an_own_methods_modules_and_data_files_are_in_its_key(tmp_path, tiny_fol
     third, path = text()
     assert len({own.tobytes() for own in (first, second, third)}) == 3
 
+    table = Output(Plan(config, tmp_path), "table1").key
     edit(tmp_path / "mine.py", '"Mine"', '"Ours"')
     assert text()[1] == path
+    assert Output(Plan(config, tmp_path), "table1").key != table
     words.unlink()
     with pytest.raises(UserError, match=r"declares the file 'words\.txt'"):
         text()

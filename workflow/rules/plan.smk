@@ -39,7 +39,9 @@ GPUS = int(PLAN.config.device != "cpu")
 if "gpu" not in workflow.global_resources and (present := gpus.visible()):
     workflow.register_resource("gpu", len(present))
 
-ENVIRONMENT = Path(workflow.basedir) / "envs" / "environment.yaml"
+# Snakemake would read braces in the checkout's path as wildcards.
+HOME = str(workflow.basedir).replace("{", "{{").replace("}", "}}")
+ENVIRONMENT = Path(HOME, "envs", "environment.yaml")
 IN_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
 # Jobs run the code that their keys were made from. A conda environment has no fedduet of its own.
 CODE = link_library(Path(".snakemake", "fedduet")) if IN_CONDA else workflow.basedir
