@@ -18,7 +18,6 @@ from fedduet.core.source_code import submodules
 from fedduet.data.content import copy_digest, folder_digest
 from fedduet.data.jobs import Archive, Own
 from fedduet.data.own import Dataset
-from fedduet.data.prepare import MALFORMED
 from fedduet.data.rows import Reading
 from fedduet.data.source import PACKAGE, source
 from fedduet.data.tars import files_below
@@ -104,6 +103,8 @@ class LocalFiles:
         return Archive(name=official.name, sha256=checksum, found=path)
 
     def _content(self, name: str, path: Path) -> str:
+        from fedduet.data.prepare import MALFORMED  # a builder, which planning seldom needs
+
         try:
             return copy_digest(name, path)
         except (OSError, *MALFORMED) as error:
