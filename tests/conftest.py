@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.core.source_code import ROOT
 from fedduet.testing.world import ARCHITECTURE, tiny_model
 
+gc.set_threshold(200_000)  # or the collector keeps rescanning what torch has imported
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "user")

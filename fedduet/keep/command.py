@@ -168,7 +168,6 @@ def _identities_in_records(results: Path) -> set[str]:
 
 
 def _compare(bench: Bench, earlier: Mapping[str, Described]) -> dict[str, str | None]:
-    """The library has no runs, and differs if an unedited method does, or most do."""
     found: dict[str, str | None] = {}
     for before in {old.version.name: old for old in earlier.values()}.values():
         names = [name for name, old in earlier.items() if old is before]
@@ -176,16 +175,19 @@ def _compare(bench: Bench, earlier: Mapping[str, Described]) -> dict[str, str | 
         differences = bench.differences(
             before, [n for n in _with_methods(names) if n in before.cases]
         )
-        changed = [
-            name for name in differences if name.startswith("methods.") and differences[name]
-        ]
-        witnesses = [name for name in differences if name.startswith("methods.")]
-        edited = [name for name in changed if _own_files_differ(before.version, name)]
-        most = 2 * len(changed) > len(witnesses)
-        blamed = [name for name in changed if name not in edited or most]
-        differences["library"] = f"{blamed[0]} changed with it" if blamed else None
+        if "library" in names:
+            differences["library"] = _library_difference(before.version, differences)
         found |= {name: differences[name] for name in names}
     return found
+
+
+def _library_difference(before: Version, differences: Mapping[str, str | None]) -> str | None:
+    """The library has no runs, and differs if an unedited method does, or most do."""
+    methods = [name for name in differences if name.startswith("methods.")]
+    changed = [name for name in methods if differences[name]]
+    most = 2 * len(changed) > len(methods)
+    blamed = (name for name in changed if most or not _own_files_differ(before, name))
+    return next((f"{name} changed with it" for name in blamed), None)
 
 
 def _own_files_differ(before: Version, name: str) -> bool:

@@ -3,6 +3,7 @@
 Older releases run this file too, so it uses only what all of them have, by its first names.
 """
 
+import gc
 import json
 import sys
 from collections.abc import Iterator, Mapping
@@ -204,4 +205,6 @@ def main(request: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # importing torch makes millions of lasting objects
     main(json.loads(Path(sys.argv[1]).read_bytes()))
+    gc.freeze()

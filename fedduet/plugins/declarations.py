@@ -4,6 +4,7 @@ A child process, which runs this module, imports the method and pickles those tw
 result is cached under a hash of the method's source, so only an edit costs that import again.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -131,6 +132,7 @@ def _in_child(methods: Mapping[str, UserCode]) -> dict[str, bytes | str]:
 
 def answer(reply: str) -> None:
     """The child's work. The request is on its standard input."""
+    gc.set_threshold(200_000)  # importing torch makes millions of lasting objects
     replies: dict[str, bytes | str] = {}
     for method, files in json.load(sys.stdin).items():
         code = {module: UserModule(**file) for module, file in files.items()}
@@ -147,3 +149,4 @@ def answer(reply: str) -> None:
         except UserError as error:
             replies[method] = str(error)
     Path(reply).write_bytes(pickle.dumps(replies))
+    gc.freeze()

@@ -85,6 +85,7 @@ def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_
         "fedduet: 1 run repeats: fedduet/methods/fedprox.py changed"
     ]
 
+    edit(project / "fedduet/methods/fedprox.py", "2 * self.settings.mu *", "self.settings.mu *")
     edit(project / "wording.py", "picture", "sketch")
     assert "changed methods.mine: " in call(project, "fedduet", "keep", succeeds=False)
     assert "1 run repeats: wording.py changed" in snakemake(project, "-n")
