@@ -89,7 +89,13 @@ def test_caltech101_is_nested_and_gives_30_a_class_without_the_background(served
     store = served("caltech101", shared / "data")
     assert sizes(store) == (10, 300, 28)
     assert set(Counter(store.labels[~store.is_test]).values()) == {30}
-    assert store.classes[:5] == ["Faces", "Faces easy", "Leopards", "Motorbikes", "airplanes"]
+    assert store.classes[:5] == [
+        "off-center face",
+        "centered face",
+        "leopard",
+        "motorbike",
+        "airplane",
+    ]
     assert is_grey_rgb(find(store, "car_side/image_0001.jpg")[2])
     assert len(set(store.names)) == 328
 
@@ -104,7 +110,7 @@ def test_the_five_sets_follow_each_other_with_classes_of_their_own(served, share
     tasks = store.tasks(5)
     assert [task.classes for task in tasks] == [tuple(range(i, i + 10)) for i in range(0, 50, 10)]
     firsts = [store.classes[task.classes[0]] for task in tasks]
-    assert firsts == ["pink primrose", "Abyssinian", "apple pie", "Faces", "banded"]
+    assert firsts == ["pink primrose", "Abyssinian", "apple pie", "off-center face", "banded"]
 
 
 def test_domainnet_follows_its_lists(served, tmp_path):
