@@ -44,7 +44,8 @@ def trained(output):
 
 def values(project):
     rows = csv.DictReader((project / "results" / "table1.csv").read_text().splitlines())
-    return {(row["method"], row["partition"], row["metric"]): float(row["value"]) for row in rows}
+    names = ((":".join(filter(None, (row["method"], row["variant"]))), row) for row in rows)
+    return {(name, row["partition"], row["metric"]): float(row["value"]) for name, row in names}
 
 
 def edit(path, old, new):
