@@ -11,11 +11,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Predictor, Turn
-from fedduet.federation.settings import About, Optimiser, TrainSettings
+from fedduet.federation.settings import About, Between, Optimiser, TrainSettings
 from fedduet.federation.state import Message, Replies, State, average_uploads, keep
 from fedduet.federation.training import Losses, fit
 
-ABOUT = About("PromptFL", features=True)
+ABOUT = About("PromptFL", features=True, open_vocabulary=True, search={"lr": Between(1e-4, 1e-1)})
 
 
 class Settings(TrainSettings):

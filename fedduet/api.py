@@ -1,4 +1,4 @@
-"""fedduet from Python: train one run, and apply a saved client's model. See docs/python.md."""
+"""fedduet from Python: train a run, read the finished ones, apply a model. See docs/python.md."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -6,21 +6,27 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from fedduet.config.spelling import row_name
 from fedduet.core.errors import UserError
+from fedduet.evaluation.metrics import accuracy_by
 from fedduet.paper.cell_specs import grid
 from fedduet.paper.measures import Stored
 from fedduet.paper.targets import Part
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.own_methods import import_method
+from fedduet.runs.bundle import RUNS
 from fedduet.runs.jobs import Models
 from fedduet.runs.record import Record
 from fedduet.runs.repair import ensure, set_aside
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fedduet.runs.classifier import Classifier
 
-__all__ = ["Result", "UserError", "load_model", "train"]
+__all__ = ["Result", "UserError", "load_model", "result", "runs", "train"]
 
 
 class Result(NamedTuple):
@@ -33,6 +39,16 @@ class Result(NamedTuple):
     """Of the record."""
     models: list[Path]
     """One for each client, if they were to be saved."""
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """[tasks, tasks]: at (i, j) the accuracy on task j after task i, and NaN for j > i."""
+        return accuracy_by(self.record.counts, "task")
+
+    @property
+    def clients(self) -> np.ndarray:
+        """[tasks, clients]: each client's accuracy on its share of the seen test images."""
+        return accuracy_by(self.record.counts, "client")
 
 
 def train(
@@ -64,9 +80,27 @@ def train(
         import_method(run.method, run.user_code)  # so that `load_model` finds it in this process
         first = ensure(Models(run=run), folder, plan.config.compute())
         models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]
-    stored = Stored(run, ensure(run, folder, plan.config.compute()))
-    steps = stored.accuracy.steps
-    return Result(fmean(steps), steps[-1], steps, stored.record, stored.path, models)
+    return _result(ensure(run, folder, plan.config.compute()), models)
+
+
+def runs(results: Path | str = "results") -> "pd.DataFrame":
+    """A row for each finished run in a results folder or a bundle. See docs/python.md."""
+    from fedduet.paper import run_table  # imports pandas
+
+    return run_table.read(Path(results).expanduser())
+
+
+def result(key: str, results: Path | str = "results") -> Result:
+    """The finished run that has this key in `runs`."""
+    records = Path(results).expanduser().glob(RUNS)
+    if (path := next((path for path in records if path.parent.name == key), None)) is None:
+        raise UserError(f"no finished run in {results} has the key {key!r}.")
+    return _result(path, [])
+
+
+def _result(path: Path, models: list[Path]) -> Result:
+    steps = (stored := Stored(None, path)).accuracy.steps
+    return Result(fmean(steps), steps[-1], steps, stored.record, path, models)
 
 
 def load_model(path: Path | str, own_methods: Iterable[Path | str] | None = None) -> "Classifier":

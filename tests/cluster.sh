@@ -25,10 +25,15 @@ SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 MinJobAge=3600
+AuthInfo=cred_expire=5
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+SchedulerParameters=sched_interval=2
 GresTypes=gpu
 NodeName=localhost CPUs=16 RealMemory=200000 Gres=gpu:2
 PartitionName=other Nodes=ALL Default=YES
 PartitionName=chosen Nodes=ALL
+PartitionName=urgent Nodes=ALL PriorityTier=9
 END
 
 mungekey --create --keyfile="$home/key"

@@ -10,10 +10,14 @@ import torch.nn.functional as F
 from open_clip.transformer import Attention, QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 
-from fedduet.core.errors import UserError
+from fedduet.core.errors import UserError, unknown
 
 Prefix = tuple[Tensor, Tensor]
 Step = Callable[..., tuple[Tensor | None, Tensor]]
+Terms = Mapping[str, Callable[[Tensor], Tensor]]
+"""By the name of a layer in a block: from its input to a term that is added to its output."""
+PROJECTIONS = ("query", "key", "value", "out", "up", "down")
+NORMS = {"norm1": "ln_1", "norm2": "ln_2"}
 QUICK_GELU = 1.702
 
 
@@ -29,6 +33,13 @@ class Attached:
     """Extra keys and values [B, n, W] for one image block's attention, already projected."""
     all_tokens: bool = False
     """`beside` reads other tokens than the readout, so the last block computes them too."""
+    inside: Mapping[int, Terms] = field(default_factory=dict)
+    """For each block, terms for its PROJECTIONS and NORMS. `tuning.Tuning` makes the usual ones."""
+
+    def __post_init__(self) -> None:
+        layers = (*PROJECTIONS, *NORMS)
+        if wrong := {name for terms in self.inside.values() for name in terms} - set(layers):
+            raise UserError(unknown("layer", min(wrong), layers))
 
 
 NOTHING = Attached()
@@ -48,6 +59,7 @@ def block_step(
     prefix: Prefix | None = None,
     ends: Tensor | None = None,
     last: bool = False,
+    terms: Terms | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     """x [B, L, W] -> h after the attention, and h + MLP(LN(h)).
 
@@ -57,13 +69,14 @@ def block_step(
     block, so that one returns the readout token alone, as [B, 1, W].
     """
     if not is_plain(block, ResidualAttentionBlock):
-        if prefix:
-            raise UserError("a prefix cannot be attached to a block that is hooked or wrapped.")
+        if prefix or terms:
+            raise UserError("a prefix or term cannot be attached to a hooked or wrapped block.")
         out = block(x, attn_mask=_causal_mask(x, ends))
         return None, _readout(out, ends) if last else out
-    attended = _attend(block.attn, block.ln_1(x), prefix, ends, last)
+    terms = terms or {}
+    attended = _attend(block.attn, _call(block.ln_1, x, terms, "norm1"), prefix, ends, last, terms)
     h = (_readout(x, ends) if last else x) + block.ls_1(attended)
-    return h, h + block.ls_2(_mlp(block.mlp, block.ln_2(h)))
+    return h, h + block.ls_2(_mlp(block.mlp, _call(block.ln_2, h, terms, "norm2"), terms))
 
 
 @cache
@@ -92,7 +105,7 @@ def run_blocks(
             # Attention ignores order, so appending equals prepending and leaves the class token.
             x = torch.cat([x, attached.tokens[i].to(x.dtype)], dim=1)
         last = i == len(blocks) - 1 and not attached.all_tokens
-        h, x = step(blocks[i], x, attached.prefixes.get(i), ends, last)
+        h, x = step(blocks[i], x, attached.prefixes.get(i), ends, last, attached.inside.get(i))
         if attached.beside:
             if h is None:
                 raise UserError(
@@ -110,20 +123,31 @@ def _readout(x: Tensor, ends: Tensor | None) -> Tensor:
     return x[:, :1] if ends is None else x.take_along_dim(ends[:, None, None], dim=1)
 
 
+def _plus(output: Tensor, x: Tensor, terms: Terms, name: str) -> Tensor:
+    return output + terms[name](x).to(output.dtype) if name in terms else output
+
+
+def _call(layer: Any, x: Tensor, terms: Terms, name: str) -> Tensor:
+    return _plus(layer(x), x, terms, name)
+
+
 def _attend(
-    attention: Any, x: Tensor, prefix: Prefix | None, ends: Tensor | None, last: bool
+    attention: Any, x: Tensor, prefix: Prefix | None, ends: Tensor | None, last: bool, terms: Terms
 ) -> Tensor:
     if not is_plain(attention, Attention):
-        if prefix:
-            raise UserError("a prefix cannot be attached to attention that is hooked or wrapped.")
+        if prefix or terms.keys() & PROJECTIONS[:4]:
+            raise UserError("a prefix or term cannot be attached to hooked or wrapped attention.")
         out = attention(x, attn_mask=_causal_mask(x, ends))
         return _readout(out, ends) if last else out
     weight, bias, width = attention.in_proj_weight, attention.in_proj_bias, x.shape[-1]
+    asking = _readout(x, ends) if last else x
     if last:
-        q = F.linear(_readout(x, ends), weight[:width], bias[:width])
+        q = F.linear(asking, weight[:width], bias[:width])
         k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
     else:
         q, k, v = F.linear(x, weight, bias).chunk(3, dim=-1)
+    q = _plus(q, asking, terms, "query")
+    k, v = _plus(k, x, terms, "key"), _plus(v, x, terms, "value")
     if prefix:
         k, v = (
             torch.cat([p.to(part.dtype), part], 1) for p, part in zip(prefix, (k, v), strict=True)
@@ -137,12 +161,16 @@ def _attend(
         q, k, v = q.float(), k.float(), v.float()
     with torch.autocast("cpu", enabled=False):
         attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal)
-    return attention.out_proj(attended.transpose(1, 2).flatten(2))
+    return _call(attention.out_proj, attended.transpose(1, 2).flatten(2), terms, "out")
 
 
-def _mlp(mlp: Any, x: Tensor) -> Tensor:
+def _mlp(mlp: Any, x: Tensor, terms: Terms) -> Tensor:
     layers: dict[str, Any] = {"c_fc": nn.Linear, "gelu": QuickGELU, "c_proj": nn.Linear}
     whole = is_plain(mlp, nn.Sequential) and len(mlp) == len(layers)
+    if "up" in terms or "down" in terms:
+        if not whole:
+            raise UserError("a term cannot be attached to a hooked or wrapped MLP.")
+        return _call(mlp.c_proj, mlp.gelu(_call(mlp.c_fc, x, terms, "up")), terms, "down")
     if not (whole and all(is_plain(getattr(mlp, n, None), kind) for n, kind in layers.items())):
         return mlp(x)
     # z·σ(cz) = silu(cz) / c. With c folded into the two products, one pass over the widest tensor

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import resource
+import shutil
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -19,15 +21,42 @@ def choose_device(compute: Compute = AUTO) -> torch.device:
     """`auto` takes the device in $FEDDUET_DEVICE, or else a GPU if there is one."""
     wanted = os.environ.get(VARIABLE, "auto") if compute.device == "auto" else compute.device
     if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        wanted = "cuda" if torch.cuda.is_available() or cards() else "cpu"
     if wanted.partition(":")[0] not in ("cpu", "cuda"):
         raise UserError(f"the device is {wanted!r}. Set it to auto, cpu, cuda or cuda:N.")
     device = torch.device(f"cuda:{compute.gpu}" if wanted == "cuda" else wanted)
     if device.type == "cuda":
+        if not torch.cuda.is_available() and cards():
+            raise _unusable("torch cannot reach it")
         if (device.index or 0) >= torch.cuda.device_count():
             raise UserError(f"device is {wanted}, but torch sees no such GPU. Set device=cpu.")
-        torch.cuda.set_device(device.index or 0)
+        try:
+            torch.cuda.set_device(device.index or 0)
+            torch.ones(1, device=device).add(1).item()  # a build may lack this card's kernels
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise _unusable(str(error).splitlines()[0]) from error
     return device
+
+
+def cards() -> list[str]:
+    """The name and driver version of each GPU, as the driver itself lists them."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    if hidden or not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    listed = subprocess.run(command, capture_output=True, text=True, check=False)
+    return [] if listed.returncode else listed.stdout.splitlines()
+
+
+def _unusable(reason: str) -> UserError:
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built for CPUs alone"
+    return UserError(
+        f"there is a GPU ({'; '.join(dict.fromkeys(cards()))}), but {reason}. This torch is "
+        f"{build}. CUDA 13 needs driver 580 or newer, and a card from Turing on. For others, "
+        "install another build: FEDDUET_TORCH=cu126 ./run fedduet doctor. Or set device=cpu."
+    )
 
 
 def half_precision(device: torch.device) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -57,9 +58,17 @@ class Pixels:
 
     def load(self, rows: Sequence[int], crop: np.random.Generator | None = None) -> Tensor:
         """uint8 [B, H, W, 3] on the host; with `crop`, a random resized crop of each image."""
-        images = [self._cropped(row, crop) if crop else self._plain(row) for row in rows]
-        batch = torch.from_numpy(np.stack(images))
-        return batch.pin_memory() if self.device.type == "cuda" else batch
+        pinned, (height, width) = self.device.type == "cuda", self._size
+        batch = torch.empty(len(rows), height, width, 3, dtype=torch.uint8, pin_memory=pinned)
+        out = batch.numpy()
+        if crop or height != width or not self.store.squares(rows, height, out):
+            draws = [crop.random(4).tolist() for _ in rows] if crop else []
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Pillow frees the GIL
+                images = (
+                    pool.map(self._cropped, rows, draws) if crop else pool.map(self._plain, rows)
+                )
+                np.stack(list(images), out=out)
+        return batch
 
     def finish(self, loaded: Tensor) -> Tensor:
         """Loaded or held images -> normalised [B, 3, H, W] on the device."""
@@ -77,13 +86,14 @@ class Pixels:
             image = step(image)
         return np.asarray(image)
 
-    def _cropped(self, row: int, rng: np.random.Generator) -> np.ndarray:
+    def _cropped(self, row: int, draws: Sequence[float]) -> np.ndarray:
+        """`draws` are four numbers from 0 to 1."""
         # torchvision's crop draws from the global generator, which a loading thread must not touch.
         image = self.store.image(row)
-        area = rng.uniform(0.9, 1)
-        stretch = math.exp(rng.uniform(math.log(area), -math.log(area)))
+        area = 0.9 + (1 - 0.9) * draws[0]
+        stretch = math.exp(math.log(area) - 2 * math.log(area) * draws[1])
         width = min(image.width, image.width * math.sqrt(area * stretch))
         height = min(image.height, image.height * math.sqrt(area / stretch))
-        left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
+        left, top = (image.width - width) * draws[2], (image.height - height) * draws[3]
         box = (left, top, left + width, top + height)
         return np.asarray(image.resize(self._size[::-1], Image.Resampling.BICUBIC, box))

@@ -80,6 +80,18 @@ def _parser() -> argparse.ArgumentParser:
     add = command("make", "build targets, one job at a time, without Snakemake", *planned)
     add("names", nargs="+", **targets)
 
+    add = command("tune", "give every method the same trials, and write tuned.yaml", *planned)
+    add("names", nargs="*", metavar="METHOD")
+    add("--trials", type=int, help="for each method")
+
+    add = command("runs", "print the finished runs", results)
+    add("filters", nargs="*", metavar="NAME=VALUE", help="a column or a setting; a,b means either")
+    add("--columns", nargs="+", default=[], metavar="NAME", help="columns or settings to show")
+    add("--csv", action="store_true", help="print CSV, by default with all the columns")
+
+    add = command("doctor", "check this machine, every method, and the SLURM profile", *planned)
+    add("--profile", type=Path, default=Path("workflow/profiles/slurm"), metavar="FOLDER")
+
     add = command("status", "finished, running, failed and pending runs; time left", *planned)
     add("names", nargs="*", default=["report"], **targets)
 
@@ -114,7 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     add("images", type=Path, nargs="+", metavar="IMAGE")
 
     add = command("check", "run the suite that every method passes on a file of your own")
-    add("file", type=Path, metavar="FILE")
+    add("file", type=Path, metavar="FILE", help="or the folder of a package")
     add(
         "--public", default="", metavar="REGEX", help="entries of a client's state that may be sent"
     )
@@ -125,6 +137,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--threads", type=int)
     add("--compile", action="store_true", help="use torch.compile")
+    add("--track", action="append", default=[], choices=("tensorboard", "wandb"))
+    add("--requeue", action="store_true", help="near SLURM's time limit, save and queue again")
 
     add = command("render", "write a planned table or figure", results, logged)
     add("request", type=Path, metavar="FILE", help="a file in results/store/requests")

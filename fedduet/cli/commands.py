@@ -28,11 +28,13 @@ from fedduet.paper.cells import as_csv
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.request import announce, read_request
+from fedduet.paper.trials import TUNED
 from fedduet.pipeline.cost.forecast import Forecast, size_text
+from fedduet.pipeline.forking import forking
 from fedduet.pipeline.plan import Plan
 from fedduet.pipeline.status import describe, failures
 from fedduet.pipeline.unused import running, unused
-from fedduet.pipeline.worker import ensure_apart, work
+from fedduet.pipeline.worker import ensure_apart, local_threads, work
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
 from fedduet.runs.repair import ensure, set_aside
@@ -50,23 +52,47 @@ def methods(options: Namespace) -> None:
 
 
 def make(options: Namespace) -> None:
-    plan = _plan(options)
-    outputs = [Output(plan, name) for name in options.names]
+    _make(_plan(options), options.names)
+
+
+def _make(plan: Plan, names: list[str]) -> None:
+    outputs = [Output(plan, name) for name in names]
     failed: set[str] = set()
-    for output in outputs:
-        set_aside(output.jobs.values(), options.results)
-        announce(output)
-        built = [
-            ensure_apart(j, options.results, plan.config, failed) for j in output.jobs.values()
-        ]
-        if all(built):
-            output.publish()
-            print(options.results / output.files[0])
+    with forking(local_threads(plan.config)) as call:
+        for output in outputs:
+            set_aside(jobs := output.jobs.values(), plan.results)
+            announce(output)
+            built = [ensure_apart(job, plan.results, plan.config, failed, call) for job in jobs]
+            if all(built):
+                output.publish()
+                print(plan.results / output.files[0])
     if failed:
-        lines = failures((plan.jobs[key] for key in sorted(failed)), options.results)
+        lines = failures((plan.jobs[key] for key in sorted(failed)), plan.results)
         raise UserError(
             "\n".join([f"{len(failed)} jobs failed; the others have finished.", *lines])
         )
+
+
+def tune(options: Namespace) -> None:
+    chosen = {"methods": options.names or None, "trials": options.trials}
+    tuning = {name: value for name, value in chosen.items() if value is not None}
+    plan = _plan(options, tuning=tuning)
+    if TUNED in plan.config.experiments:
+        raise UserError(f"experiments.{TUNED} has the name of tuning's output. Rename it.")
+    _make(plan, [TUNED])
+    print((options.results / "tuned.yaml").read_text("utf-8"), end="")
+
+
+def runs(options: Namespace) -> None:
+    from fedduet.cli.runs import listing  # pandas is slow to import
+
+    sys.stdout.buffer.write(listing(options.results, options.filters, options.columns, options.csv))
+
+
+def doctor(options: Namespace) -> None:
+    from fedduet.cli.doctor import examine  # imports torch
+
+    examine(_plan(options), options.profile)
 
 
 def data(options: Namespace) -> None:
@@ -145,8 +171,8 @@ def keep(options: Namespace) -> None:
 
 
 def build(options: Namespace) -> None:
-    compute = Compute(options.device, options.threads, options.compile)
-    work(options.job, options.results, options.log, compute)
+    compute = Compute(options.device, options.threads, options.compile, track=tuple(options.track))
+    work(options.job, options.results, options.log, compute, options.requeue)
 
 
 def render(options: Namespace) -> None:
@@ -200,8 +226,8 @@ def _methods(options: Namespace) -> Methods:
     return Methods(own_method_files(_config(options)))
 
 
-def _plan(options: Namespace) -> Plan:
-    plan = checked_plan(_config(options), options.results)
+def _plan(options: Namespace, **keys: Any) -> Plan:
+    plan = checked_plan(_merged(_config(options), keys), options.results)
     print(plan.banner(), file=sys.stderr)
     return plan
 

@@ -4,23 +4,29 @@ import os
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import yaml
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
 )
 
-from fedduet.backbone.jobs import MixedPrecision
-from fedduet.config.class_order import read_class_order
+from fedduet.config.fields import (
+    Boards,
+    Choices,
+    ClassOrder,
+    Count,
+    Few,
+    Paths,
+    Precision,
+    Seed,
+    Template,
+)
 from fedduet.config.presets import presets
 from fedduet.config.spelling import respelt, tidied
+from fedduet.config.studies import Experiment, Tuning
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError, unknown
 from fedduet.core.names import slug
@@ -30,71 +36,12 @@ from fedduet.data.rows import Reading, dataset_label
 from fedduet.evaluation.counts import Protocol
 from fedduet.plugins.registry import Methods
 
-T = TypeVar("T")
 V = TypeVar("V", bound=Value)
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads yes, no, on and off as these
-        raise ValueError("it should be a number")
-    return value
-
-
-def _precision(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return validate(value)
-    except ValidationError:  # which has a fault for each member of the union
-        raise ValueError("it should be true, false or always") from None
-
-
-def _class_order(value: Any) -> Any:
-    if isinstance(order := read_class_order(value), int) and not 0 <= order < 2**32:
-        raise ValueError("a seed lies between 0 and 2³² − 1")
-    return order
-
-
-def _template(text: str) -> str:
-    if text.count("{}") != 1:
-        raise ValueError("it should have {} once, for the class name")
-    return text
-
-
-def _distinct(values: list[T]) -> list[T]:
-    if repeated := [value for value in values if values.count(value) > 1]:
-        raise ValueError(f"{repeated[0]} is listed twice")
-    return values
-
-
-Choices = Annotated[
-    list[T],
-    Field(min_length=1, max_length=100),
-    BeforeValidator(_listed),
-    AfterValidator(_distinct),
-]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
-Few = Annotated[int, Field(gt=0, le=1000), BeforeValidator(_number)]
-Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
-
-
-class Experiment(Value):
-    """A table of your own. The lists that it leaves out are the configuration's."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-    methods: Choices[str]
-    sweep: dict[str, Choices[Any]] = Field({})
-    """Values by setting. Each method gets a row for every combination."""
-    metrics: Choices[str] = Field(["avg_acc", "last_acc"])
-    caption: str = ""
-    datasets: Choices[str] | None = None
-    partitions: Choices[Scheme] | None = None
-    tasks: Choices[Few] | None = None
-    seeds: Choices[Seed] | None = None
-    validation: float | None = Field(None, ge=0, lt=1)
+NESTED: dict[str, type[Value]] = {
+    "data_options": Reading,
+    "experiments": Experiment,
+    "tuning": Tuning,
+}
 
 
 class OwnMethods(Value):
@@ -102,8 +49,8 @@ class OwnMethods(Value):
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
-    own_methods: Annotated[list[Path], BeforeValidator(lambda v: _listed(v or []))] = Field([])
-    """Python files, each of which adds the method that it is named after."""
+    own_methods: Paths = Field([])
+    """Python files or packages, each of which adds the method that it is named after."""
 
 
 class Config(OwnMethods):
@@ -137,14 +84,11 @@ class Config(OwnMethods):
     """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
     tasks: Choices[Few] | None = None
     """Numbers of tasks. null: the table's own."""
-    class_order: Annotated[
-        Seed | tuple[int, ...] | None,
-        BeforeValidator(_class_order, json_schema_input_type=str | int | list[int] | None),
-    ] = None
+    class_order: ClassOrder = None
     """A seed, a list of class numbers, or a file with one. null: the dataset's usual order."""
     initial_classes: Count | None = None
     """The classes in the first task. The other tasks share the rest. null: equal tasks."""
-    template: Choices[Annotated[str, AfterValidator(_template)]] | None = None
+    template: Choices[Template] | None = None
     """A text with {} for the class name, or several to average. null: each method's own."""
     seeds: Choices[Seed] = Field([42, 2005, 2026])
     """Each cell is the mean over these."""
@@ -167,8 +111,15 @@ class Config(OwnMethods):
     settings: dict[str, dict[str, Any]] = Field({})
     """Settings by METHOD or METHOD:VARIANT. `fedduet methods` lists them."""
     experiments: dict[str, Experiment] = Field({})
-    """Tables of your own, by name."""
-    mixed_precision: Annotated[MixedPrecision, WrapValidator(_precision)] = True
+    """Tables and plots of your own, by name."""
+    tuning: Tuning = Tuning()
+    ours: str | None = None
+    """Your METHOD or METHOD:VARIANT. Tables emphasise it, and test it against each rival."""
+    comparison_note: Literal["caption", "comment"] = "caption"
+    """Where a table says how it differs from the Fed-Duet paper's protocol."""
+    track: Boards = Field([])
+    """Show losses and accuracy by round in tensorboard, wandb or both."""
+    mixed_precision: Precision = True
     """Run the towers in bfloat16 on a GPU (float16 if it lacks that). always: on a CPU too."""
     compile: bool = False
     """Pass the towers' blocks through torch.compile."""
@@ -176,6 +127,8 @@ class Config(OwnMethods):
     """auto takes a GPU if there is one."""
     threads: Few = 4
     """CPU threads per job."""
+    time_limit: Count = 1440
+    """The most minutes that a SLURM job asks for. A run that needs more goes on in a new one."""
 
     def reading(self, dataset: Path) -> Reading:
         wanted = slug(dataset_label(dataset))
@@ -184,7 +137,8 @@ class Config(OwnMethods):
 
     def compute(self) -> Compute:
         """On this machine."""
-        return Compute(self.device, min(self.threads, os.cpu_count() or 1), self.compile)
+        threads = min(self.threads, os.cpu_count() or 1)
+        return Compute(self.device, threads, self.compile, track=tuple(self.track))
 
 
 def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
@@ -197,8 +151,8 @@ def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
             key = ".".join(map(str, fault["loc"]))
             if fault["type"] == "extra_forbidden":
                 *outer, inner = map(str, fault["loc"])
-                within: Any = Reading if outer[:1] == ["data_options"] else Experiment
-                message = unknown("key", inner, (within if outer else kind).model_fields)
+                within = NESTED.get(outer[0], kind) if outer else kind
+                message = unknown("key", inner, within.model_fields)
                 faults.append(f"{'.'.join(outer)}: {message}" if outer else message)
             else:
                 message = fault["msg"].removeprefix("Value error, ")

@@ -15,7 +15,15 @@ from fedduet.plugins.registry import Methods
 def tidied(config: Mapping[str, Any]) -> dict[str, Any]:
     """As much of `respelt` as can be done before the user's own methods are known."""
     tidy = _nulls(config)
-    for key in ("preset", "device", "optimisers", "evaluation", "sample", "mixed_precision"):
+    for key in (
+        "preset",
+        "device",
+        "optimisers",
+        "evaluation",
+        "sample",
+        "mixed_precision",
+        "comparison_note",
+    ):
         if key in tidy:
             tidy[key] = _lower(tidy[key])
     if isinstance(files := tidy.get("own_methods"), str):
@@ -31,6 +39,10 @@ def respelt(config: Mapping[str, Any], methods: Methods) -> dict[str, Any]:
             name: _lists(dict(keys), methods) if isinstance(keys, Mapping) else keys
             for name, keys in experiments.items()
         }
+    if "tuning" in config and isinstance(tuning := config["tuning"] or {}, Mapping):
+        config["tuning"] = _lists(dict(tuning), methods)
+    if isinstance(config.get("ours"), str):
+        config["ours"] = row_name(config["ours"].strip(), methods)
     if isinstance(settings := config.get("settings", {}) or {}, Mapping):
         named = {row_name(str(name), methods): keys or {} for name, keys in settings.items()}
         if len(named) < len(settings):
@@ -71,6 +83,8 @@ def _lists(config: dict[str, Any], methods: Methods) -> dict[str, Any]:
             config[key] = [text] if key == "datasets" and is_there(text) else str(text).split(",")
         if isinstance(items := config.get(key), list | tuple):
             config[key] = [spell(str(i).strip()) if isinstance(i, str | Path) else i for i in items]
+    if isinstance(config.get("retained_on"), str):
+        config["retained_on"] = dataset_name(config["retained_on"].strip())
     return config
 
 

@@ -14,6 +14,8 @@ class Compute(NamedTuple):
     compile: bool = False
     gpu: int = 0
     """Which of the visible GPUs `auto` and `cuda` mean."""
+    track: tuple[str, ...] = ()
+    """Where a run shows its progress: tensorboard, wandb."""
 
     @contextmanager
     def thread_limit(self) -> Iterator[None]:

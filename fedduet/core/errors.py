@@ -17,6 +17,10 @@ class Damaged(UserError):
         self.path, self.reason = path, reason
 
 
+class Diverged(UserError):
+    """A loss or a logit is not finite."""
+
+
 class Newer(UserError):
     """A stored file in a format that only a later release reads."""
 

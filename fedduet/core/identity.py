@@ -105,7 +105,7 @@ class Unit:
         if module not in self.user_code:
             return module_file(module).relative_to(ROOT).as_posix()
         path = self.user_code[module].path
-        packages = 0 if module.startswith(METHODS) else module.count(".")
+        packages = module.removeprefix(f"{METHODS}.").count(".")
         return "/".join(path.parts[-1 - packages - (path.stem == "__init__") :])
 
     def files(self) -> dict[str, str]:

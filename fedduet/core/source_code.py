@@ -18,6 +18,8 @@ LAYOUT = PACKED if PACKED.is_dir() else ROOT
 METHODS = "fedduet.methods"
 _READ: dict[Path, bytes] = {}
 """The package's files as this process first read them. Its keys are made from these."""
+DESCRIPTIVE = ("label", "variant_labels", "search", "open_vocabulary", "runs_tower")
+"""Arguments of `About` and `Source` that no run reads."""
 
 
 def locate(module: str) -> Path | None:
@@ -137,11 +139,11 @@ def _plain(node: Any, with_text: bool) -> Any:
 
 
 def _without_text(node: ast.AST) -> ast.AST:
-    """Drops the message of a `raise` or a log call, and the label of an `About` or a `Source`."""
+    """Drops the message of a `raise` or a log call, and the DESCRIPTIVE arguments."""
 
     def bare(call: ast.Call) -> ast.Call:
         worded = call.args and _is_text(call.args[0])
-        keywords = [k for k in call.keywords if k.arg not in ("label", "variant_labels")]
+        keywords = [k for k in call.keywords if k.arg not in DESCRIPTIVE]
         return ast.Call(call.func, call.args[1:] if worded else call.args, keywords)
 
     if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):

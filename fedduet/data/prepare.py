@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import UserError
@@ -24,7 +25,7 @@ from fedduet.data.content import content_digest, copy_digest, folder_digest
 from fedduet.data.jobs import Data, Sample
 from fedduet.data.source import Contents, Entry, Source, source_of
 from fedduet.data.store import Store, write_split, write_store
-from fedduet.data.tars import refuse_escapes
+from fedduet.data.tars import inflating_in, refuse_escapes
 
 log = logging.getLogger(__name__)
 MALFORMED = (
@@ -33,6 +34,7 @@ MALFORMED = (
     gzip.BadGzipFile,
     zlib.error,
     pickle.UnpicklingError,
+    yaml.YAMLError,
     EOFError,
     LookupError,
     ValueError,
@@ -57,9 +59,10 @@ def build(job: Data, results: Path, compute: Compute = AUTO) -> None:
             with zipfile.ZipFile(path) as zipped:
                 refuse_escapes(zipped)
         with (
+            inflating_in(job.output(results).parent),
             reader.read(job.found, job.own, job.reading)
             if job.own
-            else reader.read(*paths) as contents
+            else reader.read(*paths) as contents,
         ):
             contents = contents._replace(train=list(contents.train), test=list(contents.test))
             order = source.class_order or range(len(contents.classes))

@@ -60,6 +60,19 @@ class Store:
     def image(self, row: int) -> Image.Image:
         return _decode(self.encoded(row))
 
+    def squares(self, rows: Sequence[int], side: int, out: np.ndarray) -> bool:
+        """Fill `out` [B, side, side, 3], if these images are stored as just those pixels.
+
+        Nothing is decoded, and NumPy copies without the GIL.
+        """
+        header, stored = b"P6\n%d %d\n255\n" % (side, side), self._bytes.view(np.ndarray)
+        for row, place in zip(rows, out, strict=True):
+            content = stored[self._starts[row] : self._ends[row]]
+            if content[: len(header)].tobytes() != header:
+                return False
+            place.reshape(-1)[:] = content[len(header) :]
+        return True
+
     def rows(self, classes: Sequence[int], *, test: bool) -> np.ndarray:
         return np.flatnonzero(np.isin(self.labels, classes) & (self.is_test == test))
 

@@ -9,21 +9,34 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 Members = dict[str, Callable[[], bytes]]
 """For each file's name, a function that reads it."""
+_SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
+
+
+@contextmanager
+def inflating_in(folder: Path) -> Iterator[None]:
+    """In place of $TMPDIR, which on a cluster's node is often too small for a dataset."""
+    folder.mkdir(parents=True, exist_ok=True)
+    token = _SCRATCH.set(folder)
+    try:
+        yield
+    finally:
+        _SCRATCH.reset(token)
 
 
 @contextmanager
 def members(compressed: Path | IO[bytes]) -> Iterator[Members]:
-    """Of a zip, a tar.gz, or the top folder that one was unpacked to.
+    """Of a zip, a tar, a tar.gz, or the top folder that one was unpacked to.
 
-    gzip cannot seek, so a tar is first inflated into one temporary file. No member is ever written
-    under its own name.
+    gzip cannot seek, so a tar.gz is first inflated into one temporary file. No member is ever
+    written under its own name.
     """
     if isinstance(compressed, Path) and compressed.is_dir():
         files = files_below(compressed)
@@ -33,10 +46,14 @@ def members(compressed: Path | IO[bytes]) -> Iterator[Members]:
         with zipfile.ZipFile(compressed) as zipped:
             yield {name: partial(zipped.read, name) for name in zipped.namelist()}
         return
-    with tempfile.TemporaryFile() as plain:
-        with gzip.open(compressed) as stream:
-            shutil.copyfileobj(stream, plain)
-        plain.seek(0)
+    with ExitStack() as stack:
+        if isinstance(compressed, Path) and compressed.suffix == ".tar":
+            plain: IO[bytes] = stack.enter_context(compressed.open("rb"))
+        else:
+            plain = stack.enter_context(tempfile.TemporaryFile(dir=_SCRATCH.get()))
+            with gzip.open(compressed) as stream:
+                shutil.copyfileobj(stream, plain)
+            plain.seek(0)
 
         def read(member: tarfile.TarInfo) -> bytes:
             plain.seek(member.offset_data)

@@ -1,12 +1,12 @@
 """The one evaluator. It keeps raw counts, ranks and sums; every metric is derived later."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fedduet.core.errors import UserError
+from fedduet.core.errors import Diverged
 from fedduet.core.seeds import derive
 from fedduet.data.partition import apportion
 from fedduet.data.stream import Classes, Task
@@ -72,11 +72,30 @@ class Evaluator:
         self.arrays |= retrieval.arrays(f"task/{task.index}")
         self.arrays |= inspection.arrays() if inspection else {}
 
+        self._count(task, shares, origins, correct)
+        return 100 * float(correct[shares].mean())
+
+    def sample(self, task: Task, predictors: Predictors, size: int) -> float:
+        """The accuracy on a fixed sample of the seen test images. Nothing is kept of it."""
+        rows, origins = (values[:size] for values in self._stream(task))
+        passes = self._passes(task, rows, origins, predictors)
+        right = [scores.logits.argmax(axis=1) == scores.truth for *_, scores in passes]
+        return 100 * float(np.concatenate(right).mean())
+
+    def forfeit(self, tasks: Sequence[Task]) -> None:
+        """Count every answer after each of `tasks` as wrong, in place of all that was counted."""
+        self.counts = Counts()
+        for task in tasks:
+            rows, origins = self._stream(task)
+            self._count(task, shares := self.shares[:, rows], origins, np.zeros_like(shares))
+
+    def _count(
+        self, task: Task, shares: np.ndarray, origins: np.ndarray, correct: np.ndarray
+    ) -> None:
         for index in range(task.index + 1):
             scored = shares & (origins == index)
             keys = [(task.index, index, client) for client in range(len(shares))]
             self.counts += np.column_stack([keys, (scored & correct).sum(1), scored.sum(1)])
-        return 100 * float(correct[shares].mean())
 
     def trace(self, task: Task, predictors: Predictors, round_: int) -> None:
         """Keep an inspected method's retrieval after a round of the first task."""
@@ -130,5 +149,5 @@ class Evaluator:
             truth, *(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
         )
         if not np.isfinite(scores.logits).all():
-            raise UserError("the method's logits are not finite. Lower its lr under `settings`.")
+            raise Diverged("the method's logits are not finite. Lower its lr under `settings`.")
         return scores

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from math import nan
 from statistics import fmean
+from typing import Literal
 
 import numpy as np
 
@@ -16,15 +17,10 @@ class Accuracy:
     """
 
     def __init__(self, counts: Iterable[Count], pooled: bool = True) -> None:
-        step, task, _, right, scored = Counts(counts).array.T
-        steps = step.max() + 1
-        correct, total = np.zeros((2, steps, steps))
-        np.add.at(correct, (step, task), right)
-        np.add.at(total, (step, task), scored)
-        self.matrix: list[list[float]] = [
-            (100 * correct[i, : i + 1] / total[i, : i + 1]).tolist() for i in range(steps)
-        ]
-        together = (100 * correct.sum(axis=1) / total.sum(axis=1)).tolist()
+        step, _, _, right, scored = (counts := Counts(counts)).array.T
+        rows = accuracy_by(counts, "task").tolist()
+        self.matrix: list[list[float]] = [row[: i + 1] for i, row in enumerate(rows)]
+        together = (100 * np.bincount(step, right) / np.bincount(step, scored)).tolist()
         self.steps: list[float] = together if pooled else [fmean(row) for row in self.matrix]
 
     @property
@@ -52,6 +48,16 @@ def accuracies(counts: Iterable[Count], pooled: bool = True) -> dict[str, float]
     """Avg, the mean over steps, and Last: what the authors' code prints under those names."""
     steps = Accuracy(counts, pooled).steps
     return {"avg_acc": fmean(steps), "last_acc": steps[-1]}
+
+
+def accuracy_by(counts: Iterable[Count], field: Literal["task", "client"]) -> np.ndarray:
+    """In per cent, [steps, tasks or clients]. NaN where nothing was scored."""
+    step, task, client, right, scored = Counts(counts).array.T
+    column = task if field == "task" else client
+    correct, total = np.zeros((2, step.max() + 1, column.max() + 1))
+    np.add.at(correct, (step, column), right)
+    np.add.at(total, (step, column), scored)
+    return 100 * correct / np.where(total > 0, total, nan)
 
 
 def recall(ranks: np.ndarray, k: int) -> float:

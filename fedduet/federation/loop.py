@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedduet.backbone.device import peak_memory, reset_peak_memory
+from fedduet.core.errors import UserError
 from fedduet.core.seeds import derive
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.boundary import check_merge, check_message, check_prediction
@@ -81,9 +82,12 @@ class Federation:
         for exchange in [] if rounds_done else method.opening():
             self._exchange(exchange, task, -1, present, shards)
 
-        training = Exchange("round", method.train, method.send, method.merge)
+        phases = method.phases()
+        if len({phase.name for phase in phases}) < len(phases):  # they would share their seeds
+            raise UserError(f"{type(method).__name__}: two of its phases have one name.")
         for round_ in range(rounds_done, min(stop_after or method.rounds, method.rounds)):
-            self._exchange(training, task, round_, self._sample(present, task, round_), shards)
+            for phase in phases:
+                self._exchange(phase, task, round_, self._sample(present, task, round_), shards)
             if after_round:
                 after_round(round_)
 

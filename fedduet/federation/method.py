@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedduet.backbone.blocks import NOTHING, Attached
 from fedduet.backbone.clip import PHOTO, Backbone, Names
 from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes, Stream, Task
@@ -95,7 +96,7 @@ class Method(Generic[S]):
     @classmethod
     def check_rounds(cls, settings: type[MethodSettings]) -> None:
         stated = "rounds" in settings.model_fields or cls.rounds is not Method.rounds
-        if cls.train is not Method.train and not stated:
+        if (cls.train is not Method.train or cls.phases is not Method.phases) and not stated:
             raise UserError(
                 f"{cls.__name__} defines `train`, but no number of rounds. Give the class "
                 "`rounds = 1`, or its Settings a field `rounds`, as TrainSettings has."
@@ -108,6 +109,11 @@ class Method(Generic[S]):
     def opening(self) -> list[Exchange]:
         """Exchanges before each task's first round."""
         return []
+
+    def phases(self) -> list[Exchange]:
+        """The exchanges of each round, in order and with distinct names. The same clients take
+        part in all of them."""
+        return [Exchange("round", self.train, self.send, self.merge)]
 
     def send(self, server: State, turn: Turn) -> Message:
         """Server: what `turn.client` needs for a round. What it already holds does not travel."""
@@ -138,15 +144,19 @@ class Method(Generic[S]):
             self._names[classes] = self.backbone.names([self.setup.classes[c] for c in classes])
         return self._names[classes]
 
-    def template(self, classes: Classes, words: str = PHOTO) -> Tensor:
+    def template(
+        self, classes: Classes, words: str = PHOTO, attached: Attached = NOTHING
+    ) -> Tensor:
         """Text features [K, D] of "`words` NAME.", or their mean over the run's own templates."""
         backbone, templates = self.backbone, self.setup.templates
         if not templates:
-            return backbone.text(backbone.words(words), self.names(classes))
+            return backbone.text(backbone.words(words), self.names(classes), attached)
         if classes not in self._texts:
             names = [self.setup.classes[c] for c in classes]
             self._texts[classes] = [backbone.names(names, template) for template in templates]
-        each = [backbone.text(backbone.words(""), texts) for texts in self._texts[classes]]
+        each = [
+            backbone.text(backbone.words(""), texts, attached) for texts in self._texts[classes]
+        ]
         return F.normalize(torch.stack(each), dim=-1).mean(dim=0)
 
     def compare(self, image: Tensor, text: Tensor) -> Prediction:

@@ -14,6 +14,14 @@ Optimiser = Literal["adam", "adamw", "sgd"]
 
 
 @dataclass(frozen=True)
+class Between:
+    """A range to search, evenly in the logarithm. Whole bounds give whole numbers."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class About:
     label: str
     """The method's name in tables."""
@@ -35,6 +43,12 @@ class About:
     """It reads the `template` key, through `Method.template`."""
     variant_labels: Mapping[str, str] = field(default_factory=dict)
     """How tables name a variant, if not by its name."""
+    search: Mapping[str, Between | Sequence[Any]] = field(default_factory=dict)
+    """What `fedduet tune` varies: for each setting, a range or a list of values."""
+    open_vocabulary: bool = False
+    """Its predictor knows a class by its name alone, so it can be tested on unseen classes."""
+    runs_tower: bool = False
+    """Although it reads `features`, it also runs the image tower, and so takes as long."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,10 @@ class MethodSettings(Value):
         """The added settings that stand at the value which changes nothing."""
         fields = type(self).model_fields
         return tuple(n for n, value in self if AsBefore(value) in fields[n].metadata)
+
+    def has_head(self) -> bool:
+        """Whether these settings give an `open_vocabulary` method weights for each class."""
+        return False
 
     def anchor_count(self) -> int | None:
         """How many K-means anchors the method needs, if any."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedduet.backbone.clip import Backbone
-from fedduet.core.errors import UserError
+from fedduet.core.errors import Diverged
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Turn
 from fedduet.federation.settings import TrainSettings
@@ -66,7 +66,7 @@ def fit(
             step, seen = step + 1, seen + len(batch)
     means = {name: float(total) / seen for name, total in sums.items()}
     if not math.isfinite(total := sum(means.values())):
-        raise UserError(
+        raise Diverged(
             f"training diverged in task {turn.task.index + 1}, round {turn.round + 1}, on client "
             f"{turn.client}: the losses are {means}. Lower the method's lr under `settings`."
         )

@@ -20,7 +20,7 @@ ARCHITECTURE = {
     "vision_cfg": {"image_size": 16, "patch_size": 8, "width": 48, "layers": 5, "head_width": 24},
     "text_cfg": {"width": 16, "layers": 5, "heads": 2},
 }
-SMALL = {"lr": 1e-2, "eps": 1e-3, "batch_size": 8, "gate_epochs": 2}
+SMALL = {"lr": 1e-2, "eps": 1e-3, "batch_size": 8, "gate_epochs": 2, "epochs": 1, "dimension": 32}
 """Large steps show a small change. With a large eps, Adam does not magnify mere rounding."""
 KEYS: dict[str, dict[str, Any]] = {
     "the paper's optimiser": {"optimisers": "paper", "evaluation": "full", "participation": 0.5},

@@ -17,8 +17,8 @@ import numpy as np
 import yaml
 
 from fedduet.core.errors import UserError
-from fedduet.core.names import slug
 from fedduet.core.source_code import ROOT
+from fedduet.plugins.own_methods import name_of
 from fedduet.plugins.registry import Methods
 from fedduet.testing import archives
 
@@ -69,7 +69,8 @@ class Bench:
         archives.own_data(folder)
         for write in (archives.cifar100, archives.tiny_imagenet, archives.domainnet):
             write(folder / "archives")
-        archives.fine_grained(folder / "archives")
+        for more in (archives.fine_grained, archives.imagenet_r, archives.cub200):
+            more(folder / "archives")
 
     def saved(self, path: Path) -> Version:
         root = self._unpack(path.read_bytes())
@@ -108,7 +109,10 @@ class Bench:
         request |= {"out": str(out), "own_methods": list(map(str, version.own_methods))}
         (out / "request.json").write_text(json.dumps(request))
         # The user's other modules, as that version has them, come before those on the path.
-        paths = [version.root, *(path.parent for path in version.own_methods)]
+        paths = [
+            version.root,
+            *(path.parents[path.stem == "__init__"] for path in version.own_methods),
+        ]
         paths += [
             Path.cwd(),
             *(Path(p).absolute() for p in os.getenv("PYTHONPATH", "").split(os.pathsep) if p),
@@ -137,12 +141,12 @@ class Bench:
 
     def _with_data_files(self, version: Version) -> Version:
         """They are in a run's key by their content, so both versions read the present ones."""
-        present = {path.name: path for path in self.now.own_methods}
-        for path in (path for path in version.own_methods if path.name in present):
-            for name in self._methods.declaration(slug(path.stem)).about.files:
+        present = self._methods.files
+        for path in (path for path in version.own_methods if name_of(path) in present):
+            for name in self._methods.declaration(name_of(path)).about.files:
                 if (copy := (path.parent / name).resolve()).is_relative_to(self.folder.resolve()):
                     copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(present[path.name].parent / name, copy)
+                    shutil.copyfile(present[name_of(path)].parent / name, copy)
         return version
 
 

@@ -19,7 +19,7 @@ from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
-from fedduet.federation.settings import About, TrainSettings
+from fedduet.federation.settings import About, Between, TrainSettings
 from fedduet.federation.state import (
     Message,
     Replies,
@@ -40,7 +40,12 @@ from fedduet.methods._components import (
     weighted_prompts,
 )
 
-ABOUT = About("Fed-CPrompt", features=True)
+ABOUT = About(
+    "Fed-CPrompt",
+    features=True,
+    runs_tower=True,
+    search={"lr": Between(1e-5, 3e-2), "attraction": Between(1.0, 1e3)},
+)
 BLOCKS = range(5)
 
 

@@ -14,13 +14,18 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from fedduet.federation.examples import Examples
 from fedduet.federation.method import Exchange, Turn
-from fedduet.federation.settings import About
+from fedduet.federation.settings import About, Between
 from fedduet.federation.state import Message, State, keep, restore, to_device, under, within
 from fedduet.federation.training import gradients
 from fedduet.methods import fedavg
 from fedduet.methods._losses import half_squared_distance
 
-ABOUT = About("Fed-EWC", variants=fedavg.VARIANTS)
+ABOUT = About(
+    "Fed-EWC",
+    variants=fedavg.VARIANTS,
+    open_vocabulary=True,
+    search=fedavg.SEARCH | {"strength": Between(10.0, 1e5)},
+)
 
 
 class Settings(fedavg.Settings):

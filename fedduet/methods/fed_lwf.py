@@ -11,13 +11,18 @@ from torch.func import functional_call
 
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Exchange, Turn
-from fedduet.federation.settings import About
+from fedduet.federation.settings import About, Between
 from fedduet.federation.state import Message, State, to_device, under, within
 from fedduet.federation.training import Losses
 from fedduet.methods import fedavg
 from fedduet.methods._losses import distillation
 
-ABOUT = About("Fed-LwF", variants=fedavg.VARIANTS)
+ABOUT = About(
+    "Fed-LwF",
+    variants=fedavg.VARIANTS,
+    open_vocabulary=True,
+    search=fedavg.SEARCH | {"strength": Between(0.1, 30.0)},
+)
 
 
 class Settings(fedavg.Settings):

@@ -13,10 +13,16 @@ from torch import Tensor
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
-from fedduet.federation.settings import About, MethodSettings
+from fedduet.federation.settings import About, Between, MethodSettings
 from fedduet.federation.state import Message, Replies, State, keep
 
-ABOUT = About("Federated ridge", features=True, reference=True, template=False)
+ABOUT = About(
+    "Federated ridge",
+    features=True,
+    reference=True,
+    template=False,
+    search={"penalty": Between(1e-3, 100.0)},
+)
 BATCH = 4096
 
 

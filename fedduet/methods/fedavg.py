@@ -19,7 +19,7 @@ from fedduet.backbone.clip import Backbone, Names
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
-from fedduet.federation.settings import About, AsBefore, Optimiser, TrainSettings
+from fedduet.federation.settings import About, AsBefore, Between, Optimiser, TrainSettings
 from fedduet.federation.state import (
     Message,
     Replies,
@@ -33,7 +33,8 @@ from fedduet.federation.state import (
 from fedduet.federation.training import Losses, fit
 
 VARIANTS = {"linear": {"head": "linear"}}
-ABOUT = About("FedAvg", variants=VARIANTS)
+SEARCH = {"lr": Between(1e-6, 1e-3), "weight_decay": Between(1e-3, 0.3)}
+ABOUT = About("FedAvg", variants=VARIANTS, open_vocabulary=True, search=SEARCH)
 WORDS = "a bad photo of a"
 
 
@@ -43,6 +44,9 @@ class Settings(TrainSettings):
     warmup_steps: NonNegativeInt | None = 30
     clip_norm: PositiveFloat | None = 1
     head: Annotated[Literal["text", "linear"], AsBefore("text")] = "text"
+
+    def has_head(self) -> bool:
+        return self.head == "linear"
 
 
 S = TypeVar("S", bound=Settings)

@@ -12,11 +12,16 @@ from torch import Tensor, nn
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Predictor, Setup, Turn
-from fedduet.federation.settings import About, BelowOne, TrainSettings
+from fedduet.federation.settings import About, BelowOne, Between, TrainSettings
 from fedduet.federation.state import Message, Replies, State, average, restore, snapshot
 from fedduet.federation.training import Losses, fit
 
-ABOUT = About("FedCLIP", features=True)
+ABOUT = About(
+    "FedCLIP",
+    features=True,
+    open_vocabulary=True,
+    search={"lr": Between(1e-5, 3e-2), "weight_decay": Between(1e-4, 0.3)},
+)
 WORDS = "a picture of a"
 
 

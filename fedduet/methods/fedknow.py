@@ -15,7 +15,7 @@ from torch.nn.utils import parameters_to_vector
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Exchange, Predictor, Setup, Turn
-from fedduet.federation.settings import About
+from fedduet.federation.settings import About, Between
 from fedduet.federation.state import (
     Message,
     Replies,
@@ -31,7 +31,14 @@ from fedduet.federation.training import Losses, fit, gradients
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 from fedduet.methods._losses import distillation
 
-ABOUT = About("FedKNOW", features=True, batch_dependent=True, template=False)
+ABOUT = About(
+    "FedKNOW",
+    features=True,
+    batch_dependent=True,
+    template=False,
+    open_vocabulary=True,
+    search={"lr": Between(1e-5, 1e-2), "softmax": [True, False]},
+)
 RIDGE, LONGEST = 1e-3, 50
 
 

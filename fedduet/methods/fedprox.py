@@ -8,12 +8,17 @@ from pydantic import NonNegativeFloat
 
 from fedduet.federation.examples import Examples
 from fedduet.federation.method import Turn
-from fedduet.federation.settings import About
+from fedduet.federation.settings import About, Between
 from fedduet.federation.state import Message, State, to_device, within
 from fedduet.methods import fedavg
 from fedduet.methods._losses import half_squared_distance
 
-ABOUT = About("FedProx", variants=fedavg.VARIANTS)
+ABOUT = About(
+    "FedProx",
+    variants=fedavg.VARIANTS,
+    open_vocabulary=True,
+    search=fedavg.SEARCH | {"mu": Between(1e-3, 10.0)},
+)
 
 
 class Settings(fedavg.Settings):

@@ -14,12 +14,20 @@ from torch import Tensor, nn
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Exchange, Predictor, Setup, Turn
-from fedduet.federation.settings import About
+from fedduet.federation.settings import About, Between
 from fedduet.federation.state import Message, Replies, State, restore, snapshot, under, within
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 
-ABOUT = About("FedWeIT", features=True, personal=True, batch_dependent=True, template=False)
+ABOUT = About(
+    "FedWeIT",
+    features=True,
+    personal=True,
+    batch_dependent=True,
+    template=False,
+    open_vocabulary=True,
+    search={"lr": Between(1e-5, 1e-2), "drift": Between(1.0, 1e3), "softmax": [True, False]},
+)
 LAYERS = ("body", "head")
 
 

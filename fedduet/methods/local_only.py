@@ -13,9 +13,11 @@ from fedduet.federation.settings import About
 from fedduet.federation.state import Message, Replies, State, restore, snapshot, under, within
 from fedduet.methods.fedduet.client import DuetClient
 from fedduet.methods.fedduet.orchestrator import make_pool
-from fedduet.methods.fedduet.settings import ClientSettings
+from fedduet.methods.fedduet.settings import SEARCH, ClientSettings
 
-ABOUT = About("Local only", personal=True, reference=True, template=False)
+ABOUT = About(
+    "Local only", personal=True, reference=True, template=False, open_vocabulary=True, search=SEARCH
+)
 
 
 class Settings(ClientSettings):

@@ -19,7 +19,7 @@ from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Exchange, Prediction, Predictor, Setup, Turn
-from fedduet.federation.settings import About, BelowOne
+from fedduet.federation.settings import About, BelowOne, Between
 from fedduet.federation.state import (
     Message,
     Replies,
@@ -35,7 +35,14 @@ from fedduet.federation.state import (
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._generator import Generating, Generator, GeneratorSettings
 
-ABOUT = About("MoAFCL", features=True, batch_dependent=True, template=False)
+ABOUT = About(
+    "MoAFCL",
+    features=True,
+    batch_dependent=True,
+    template=False,
+    open_vocabulary=True,
+    search={"lr": Between(1e-5, 1e-2), "weight_decay": Between(1e-4, 0.3)},
+)
 GATE_BATCH = 100
 
 

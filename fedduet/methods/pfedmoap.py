@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
-from fedduet.federation.settings import About, Optimiser, TrainSettings
+from fedduet.federation.settings import About, Between, Optimiser, TrainSettings
 from fedduet.federation.state import (
     Message,
     Replies,
@@ -32,7 +32,14 @@ from fedduet.federation.state import (
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._attention import ExpertAttention
 
-ABOUT = About("pFedMoAP", features=True, personal=True, template=False)
+ABOUT = About(
+    "pFedMoAP",
+    features=True,
+    personal=True,
+    template=False,
+    open_vocabulary=True,
+    search={"lr": Between(1e-5, 3e-2), "gate_lr": Between(1e-4, 0.1)},
+)
 STRIDE = 4
 """The gate reads every fourth coordinate of a feature."""
 

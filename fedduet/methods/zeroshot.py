@@ -9,7 +9,7 @@ from fedduet.federation.method import Method, Predictor
 from fedduet.federation.settings import About, MethodSettings
 from fedduet.federation.state import Message, State
 
-ABOUT = About("Zero-shot CLIP", features=True, reference=True)
+ABOUT = About("Zero-shot CLIP", features=True, reference=True, open_vocabulary=True)
 
 
 class Settings(MethodSettings):

@@ -13,8 +13,10 @@ from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
 from fedduet.paper.cell_specs import reading
+from fedduet.paper.latex import Verbatim, escape
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Section
+from fedduet.paper.significance import LEVEL
 from fedduet.paper.targets import READINGS
 from fedduet.runs.jobs import Run
 
@@ -40,6 +42,7 @@ def comparable(section: Section) -> bool:
     papers = {name for part in section.target.parts for name in part.datasets}
     return (
         all(getattr(config, key) == getattr(_paper(), key) for key in PAPER_KEYS)
+        and not _varied(section) & {*PAPER_KEYS}
         and not (_stops(config) and any(part.each != "round" for part in section.target.parts))
         and not any(section.plan.changed_settings(method) for method in _methods(section))
         and all(
@@ -49,20 +52,72 @@ def comparable(section: Section) -> bool:
     )
 
 
+def _varied(section: Section) -> set[str]:
+    """The keys that an own experiment varies, so that the configuration's value says nothing."""
+    parts = section.target.parts
+    swept = {name for part in parts for arm in part.arms for name in arm.point}
+    return swept | {"class_order" for part in parts if part.class_orders}
+
+
+def not_comparable(section: Section) -> str:
+    config = section.plan.config
+    backbone = "several backbones" if "backbone" in _varied(section) else backbone_name(config)
+    return f"Not comparable with the paper: preset {config.preset}, {backbone}"
+
+
 def _stops(config: Config) -> bool:
     return bool(config.stop_after_task or config.stop_after_round)
 
 
 def caption(section: Section, results: Results) -> str:
-    sentences = [section.target.caption]
-    if not section.target.drawing:
-        sentences += _reading_aids(section)
+    """As plain text, and whole."""
+    return " ".join([section.target.caption, *_aids(section), *_conditions(section, results)])
+
+
+def caption_for_latex(section: Section, results: Results) -> tuple[Verbatim, Verbatim]:
+    """The caption, and one line for a comment beside it."""
+    target, conditions = section.target, _conditions(section, results)
+    moved = section.plan.config.comparison_note == "comment"
+    first = " ".join(target.caption.split()) if target.latex else escape(target.caption)
+    rest = " ".join([*_aids(section), *conditions * (not moved)])
+    comment = " ".join(" ".join(conditions * moved).split())
+    return Verbatim(f"{first} {escape(rest)}".strip()), Verbatim(comment)
+
+
+def _aids(section: Section) -> list[str]:
+    """What a reader needs in order to read the numbers."""
+    sentences = [] if section.target.drawing else list(_reading_aids(section))
     if any(part.each != "dataset" for part in section.target.parts):
-        seeds = section.plan.config.seeds[: 1 if section.target.parts[0].one_seed else None]
-        listed = ", ".join(map(str, seeds))
-        sentences.append(
-            f"Means over seeds {listed}." if seeds[1:] else f"One seed ({listed}), so no spread."
+        first = section.target.parts[0]
+        seeds = section.plan.config.seeds[: 1 if first.one_seed else None]
+        listed, orders = ", ".join(map(str, seeds)), len(first.class_orders)
+        if orders > 1:
+            sentences.append(f"Means over {orders} class orders, each with seeds {listed}.")
+        else:
+            sentences.append(
+                f"Means over seeds {listed}."
+                if seeds[1:]
+                else f"One seed ({listed}), so no spread."
+            )
+    return sentences + list(_tests(section))
+
+
+def _tests(section: Section) -> Iterator[str]:
+    ours = [s for part, specs in section.parts for s in specs if s.ours and part.rows == "arm"]
+    if ours and not section.target.drawing:
+        label = section.plan.methods.label(ours[0].arm.row)
+        if not ours[0].seeds[1:]:
+            yield f"Testing {label} against its rivals takes two seeds or more."
+            return
+        yield (
+            f"± is one standard deviation. {label} is better than a value with †, and worse than "
+            f"one with ‡ (paired two-sided t-test, Holm's correction in each column, p < {LEVEL})."
         )
+
+
+def _conditions(section: Section, results: Results) -> list[str]:
+    """How the runs were made, and how that differs from the Fed-Duet paper."""
+    sentences = []
     own_table = any(part.arms and part.follows_reading for part in section.target.parts)
     if own_table and reading(section.plan) != READINGS[0]:
         sentences.append("Fed-Duet is as its authors' released code computes it.")
@@ -72,7 +127,7 @@ def caption(section: Section, results: Results) -> str:
         sentences.append(f"{protocol}; a client with private state uses its own model.")
     if not comparable(section):
         sentences += _departures(section, results)
-    return " ".join([*sentences, *_origins(section, results)])
+    return [*sentences, *_origins(section, results)]
 
 
 def _same_runs(section: Section) -> Iterator[str]:
@@ -116,12 +171,24 @@ def _reading_aids(section: Section) -> Iterator[str]:
         if part.delta and (ours := [spec.arm.label for spec in specs if spec.arm.ours]):
             yield f"Δ is the difference from {ours[0]}."
         if len({spec.reference for spec in specs}) > 1:
-            yield "Rows below the thin rule are references that the paper lacks; they are not bold."
+            lacking = " that the paper lacks" * (section.plan.config.comparison_note == "caption")
+            yield f"Rows below the thin rule are references{lacking}; they are not bold."
+        if part.unseen:
+            label = _unseen_label(section, part.unseen)
+            yield (
+                f"Retained is the last zero-shot accuracy on {label}, "
+                "which no method trained on. A method with weights for each class has none."
+            )
+
+
+def _unseen_label(section: Section, entry: str) -> str:
+    plan = section.plan.varied({"datasets": [entry]})
+    return plan.source(plan.listed_datasets[0]).label
 
 
 def _departures(section: Section, results: Results) -> Iterator[str]:
     config = section.plan.config
-    yield f"Not comparable with the paper: preset {config.preset}, {backbone_name(config)}."
+    yield not_comparable(section) + "."
     stored = [result for job in section.jobs.values() if (result := results.get(job))]
     sizes = {
         result.job.data.name: result.record.data for result in stored if isinstance(result.job, Run)
@@ -136,7 +203,7 @@ def _departures(section: Section, results: Results) -> Iterator[str]:
             yield f"{source_of(data).label}{origin}."
     if _methods(section):
         clients = {job.partition.clients for job in section.jobs.values() if isinstance(job, Run)}
-        yield _training(config, " or ".join(map(str, sorted(clients))))
+        yield _training(config, " or ".join(map(str, sorted(clients))), _varied(section))
         yield from _changed_settings(section)
         yield from _protocol(section)
 
@@ -148,14 +215,16 @@ def _sampled(data: Data) -> str:
 def _protocol(section: Section) -> Iterator[str]:
     config = section.plan.config
     runs = [job for job in section.jobs.values() if isinstance(job, Run)]
-    if config.template:
+    if config.template and "template" not in _varied(section):
         first, more = config.template[0], len(config.template) - 1
         texts = f'"{first}"' + f", averaged with {more} more" * bool(more)
         without = dict.fromkeys(
             section.plan.methods.label(run.method) for run in runs if not run.template
         )
         yield f"Template: {texts}" + f"; not read by {', '.join(without)}" * bool(without) + "."
-    if (order := runs[0].partition.class_order) is not None:
+    if (order := runs[0].partition.class_order) is not None and "class_order" not in _varied(
+        section
+    ):
         yield f"Class order: seed {order}." if isinstance(order, int) else "Class order: as given."
     if _stops(config):
         within = f"round {config.stop_after_round} of " if config.stop_after_round else ""
@@ -189,9 +258,11 @@ def backbone_name(config: Config) -> str:
     return f"backbone {config.backbone}"
 
 
-def _training(config: Config, clients: str) -> str:
-    facts = [f"Clients: {clients}", f"rounds per task: {config.rounds}"]
-    if config.participation < 1:
+def _training(config: Config, clients: str, varied: set[str]) -> str:
+    facts = [f"Clients: {clients}"]
+    if "rounds" not in varied:
+        facts.append(f"rounds per task: {config.rounds}")
+    if config.participation < 1 and "participation" not in varied:
         facts.append(f"participation: {config.participation:g}")
     if config.random_crop:
         facts.append("random crops")

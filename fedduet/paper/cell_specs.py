@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fedduet.core.job import Job
 from fedduet.data.jobs import SITES, concentration
 from fedduet.paper.measures import METRICS
-from fedduet.paper.targets import FULL_TUNING, PEFT, READINGS, REFERENCES, Arm, Part
+from fedduet.paper.targets import FULL_TUNING, PEFT, READINGS, REFERENCES, RIVALS, Arm, Part
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.jobs import Run
 
@@ -45,6 +45,8 @@ class CellSpec:
     printed_as: Key | None
     """The paper's number that it corresponds to. The demo's data stands in for the paper's."""
     reference: bool = False
+    ours: bool = False
+    """The `ours` key names its method. `arm.ours` marks the Fed-Duet paper's own choice."""
 
     @property
     def job(self) -> Job:
@@ -82,9 +84,21 @@ def reading(plan: Plan) -> str:
     return next((row for row in READINGS if row in (plan.config.methods or ())), READINGS[0])
 
 
+def usual_rows(plan: Plan, methods: Sequence[str]) -> list[str]:
+    """A table's own methods, then the user's, then the references."""
+    added = [
+        name for name in plan.methods.names if name not in FULL_TUNING + PEFT + REFERENCES + RIVALS
+    ]
+    named = [row for row in [plan.config.ours] if row]
+    return list(
+        dict.fromkeys(
+            [*methods, *READINGS[1:] * ("fedduet" in methods), *added, *named, *REFERENCES]
+        )
+    )
+
+
 def _arms(plan: Plan, part: Part) -> list[Arm]:
-    added = [name for name in plan.methods.names if name not in FULL_TUNING + PEFT + REFERENCES]
-    usual = [*part.methods, *READINGS[1:] * ("fedduet" in part.methods), *added, *REFERENCES]
+    usual = usual_rows(plan, part.methods)
     ours, arms = reading(plan), []
     for row in (plan.config.methods or usual) if part.methods else ():
         if not (part.arms and row == ours):  # it is among the part's own arms
@@ -113,19 +127,26 @@ def _is_reference(plan: Plan, arm: Arm) -> bool:
     return plan.methods.declaration(arm.row.partition(":")[0]).about.reference
 
 
-def _run_specs(plan: Plan, part: Part) -> Iterator[CellSpec]:
-    for arm, (dataset, partition, tasks) in product(_arms(plan, part), grid(plan, part)):
+def _run_specs(base: Plan, part: Part) -> Iterator[CellSpec]:
+    arms = [(arm, base.varied(arm.keys)) for arm in _arms(base, part)]
+    compared = len({arm.row for arm, _ in arms}) > 1
+    cells = ((arm, plan, cell) for arm, plan in arms for cell in grid(plan, part))
+    for arm, plan, (dataset, partition, tasks) in cells:
         how: dict[str, Any] = {
             "swept": arm.settings,
             "clients": part.clients,
             "pruned": part.pruned,
             "first_task_only": part.each == "round",
+            "trial": part.trial,
+            "unseen": part.unseen,
         }
-        runs = [plan.run(arm.row, dataset, partition, tasks, s, **how) for s in _seeds(plan, part)]
+        orders = [plan.varied({"class_order": order}) for order in part.class_orders] or [plan]
+        repeats = product(orders, _seeds(plan, part))
+        runs = [each.run(arm.row, dataset, partition, tasks, s, **how) for each, s in repeats]
         papers = _papers_dataset(plan, part, dataset)
         place = {
             "dataset": plan.source(dataset).label,
-            "partition": _partition_label(partition),
+            "partition": "" if "partitions" in arm.keys else _partition_label(partition),
             "tasks": f"T={tasks}",
             "arm": arm.label,
             "across": arm.across,
@@ -145,6 +166,7 @@ def _run_specs(plan: Plan, part: Part) -> Iterator[CellSpec]:
                 arm,
                 _as_printed(key, papers) if in_paper else None,
                 _is_reference(plan, arm),
+                compared and arm.row == plan.config.ours,
             )
 
 

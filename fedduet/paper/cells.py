@@ -17,6 +17,9 @@ class Cell:
     spec: CellSpec
     values: Sequence[float]
     """One for each seed that has finished."""
+    p: float = math.nan
+    lead: float = math.nan
+    """Of the user's method over this rival: the adjusted p-value, and the mean margin."""
 
     @property
     def metric(self) -> Metric:
@@ -71,4 +74,7 @@ def _field(value: object) -> object:
 
 
 def cells_csv(cells: Iterable[Cell]) -> bytes:
-    return as_csv([*Key._fields, "value", "std"], ([*c.spec.key, c.value, c.std] for c in cells))
+    cells = list(cells)
+    tests = any(not math.isnan(cell.p) for cell in cells)
+    rows = ([*cell.spec.key, cell.value, cell.std, *[cell.p] * tests] for cell in cells)
+    return as_csv([*Key._fields, "value", "std", *["p_holm"] * tests], rows)

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from fedduet.core.errors import UserError
-from fedduet.paper.caption import backbone_name, caption
+from fedduet.paper.caption import backbone_name, caption_for_latex
 from fedduet.paper.figures.render import draw, saved
 from fedduet.paper.latex import template
 from fedduet.paper.measures import Results
@@ -24,7 +24,8 @@ def write(output: Output, results: Results) -> list[bytes]:
         for i, section in enumerate(output.sections, start=1):
             if section.target.drawing:
                 (folder / f"{i}.pdf").write_bytes(saved(draw(section, results).figure, "pdf"))
-                items.append({"title": title(section.name), "caption": caption(section, results)})
+                caption, _ = caption_for_latex(section, results)
+                items.append({"title": title(section.name), "caption": caption})
             else:
                 (folder / f"{i}.tex").write_text(as_latex(section, results, output.key), "utf-8")
                 items.append({"number": section.number, "caption": None})

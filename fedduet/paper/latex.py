@@ -26,6 +26,8 @@ REPLACEMENTS = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
     "±": r"$\pm$",
     "Δ": r"$\Delta$",
     "−": "$-$",
@@ -35,8 +37,14 @@ LETTERS = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßćčěł�
 """The letters beyond ASCII that pdflatex sets with no further package."""
 
 
+class Verbatim(str):
+    """LaTeX that a template inserts as it stands."""
+
+
 def escape(value: Any) -> str:
     """`value` as LaTeX text. A character that pdflatex cannot set appears as its code point."""
+    if isinstance(value, Verbatim):
+        return value
     text = unicodedata.normalize("NFC", " ".join(str(value).split()))
     return "".join(_character(c, text[i + 1 : i + 2]) for i, c in enumerate(text))
 

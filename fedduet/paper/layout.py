@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
 from fedduet.core.errors import UserError
 from fedduet.paper.cells import Cell
+from fedduet.paper.significance import mark, tested
 from fedduet.paper.targets import Part
 
 DASH = "–"
@@ -26,11 +28,13 @@ class Entry(NamedTuple):
     text: str
     best: bool = False
     cell: Cell | None = None
+    mark: str = ""
 
 
 class Line(NamedTuple):
     label: str
     entries: list[Entry]
+    ours: bool = False
 
 
 class Panel(NamedTuple):
@@ -49,6 +53,8 @@ class Layout(NamedTuple):
 
 def arrange(part: Part, cells: Sequence[Cell]) -> Layout:
     grids: dict[str, dict[str, dict[Column, Cell]]] = defaultdict(lambda: defaultdict(dict))
+    if any(cell.spec.ours for cell in cells):
+        part, cells = replace(part, spread=True), tested(part, cells)
     for cell in cells:
         spec = cell.spec
         row = grids[spec.panel(part)][spec.labels[part.rows]]
@@ -90,7 +96,9 @@ def _panel(
                 entries.append(
                     Entry(DASH) if row is ours else _difference(row[column], ours[column])
                 )
-        (panel.below if specs[label].reference else panel.lines).append(Line(label, entries))
+        (panel.below if specs[label].reference else panel.lines).append(
+            Line(label, entries, specs[label].ours and part.rows == "arm")
+        )
     return panel
 
 
@@ -110,7 +118,7 @@ def _entry(cell: Cell | None, best: float | None, spread: bool) -> Entry:
     text = number(cell.value, cell.metric.decimals)
     if spread and not math.isnan(cell.std):
         text += f" ± {number(cell.std, cell.metric.decimals)}"
-    return Entry(text, not cell.spec.reference and _score(cell) == best, cell)
+    return Entry(text, not cell.spec.reference and _score(cell) == best, cell, mark(cell))
 
 
 def _difference(cell: Cell, base: Cell) -> Entry:

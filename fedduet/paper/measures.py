@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from math import nan
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -98,6 +99,11 @@ def _traffic(run: Stored, _: None) -> float:
     return sum(entry["bytes_up"] + entry["bytes_down"] for entry in run.record.exchanges) / 1e6
 
 
+def _retained(run: Stored, _: None) -> float:
+    unseen = run.record.data.get("unseen")
+    return 100 * unseen["correct"] / unseen["total"] if unseen else nan
+
+
 def _memory(run: Stored, _: None) -> float:
     return run.record.memory.get("added_bytes", run.record.memory["peak_bytes"]) / 2**20
 
@@ -112,6 +118,7 @@ METRICS = {
     "stability": Metric("Stability", lambda run, _: run.accuracy.stability),
     "plasticity": Metric("Plasticity", lambda run, _: run.accuracy.plasticity),
     "utility": Metric("Utility", lambda run, zeta: run.accuracy.utility(zeta)),
+    "retained_acc": Metric("Retained", _retained),
     "traffic_mb": Metric("Traffic (MB)", _traffic, better=-1),
     "memory_mib": Metric("Memory (MiB)", _memory, better=-1),
     **{f"i2t_r{k}": _recall("image_to_text", k, "Image to text") for k in (1, 5, 10)},
@@ -121,8 +128,8 @@ METRICS = {
     ),
     "positive_sim": Metric("Matched", lambda run, at: run.similarities(at)[0], decimals=4),
     "negative_sim": Metric("Others", lambda run, at: run.similarities(at)[1], decimals=4),
-    "psnr": Metric("PSNR", lambda own, at: likeness(*own.attack(at), "psnr")),
-    "ssim": Metric("SSIM", lambda own, at: likeness(*own.attack(at), "ssim"), decimals=3),
+    "psnr": Metric("PSNR", lambda job, at: likeness(*job.attack(at), "psnr")),
+    "ssim": Metric("SSIM", lambda job, at: likeness(*job.attack(at), "ssim"), decimals=3),
     "n_classes": _size("Classes", "n_classes"),
     "n_train": _size("Train", "n_train"),
     "n_test": _size("Test", "n_test"),

@@ -12,10 +12,12 @@ from fedduet.core.errors import UserError, unknown
 from fedduet.core.files import atomic
 from fedduet.core.job import Job
 from fedduet.core.source_code import fingerprint
+from fedduet.paper import trials
 from fedduet.paper.cell_specs import plan_part
 from fedduet.paper.experiments import TARGETS
 from fedduet.paper.measures import Results
 from fedduet.paper.own_experiments import declare
+from fedduet.paper.trials import TUNED
 from fedduet.pipeline.plan import Plan
 
 HERE = Path(__file__).parent
@@ -27,9 +29,14 @@ class Section:
 
     def __init__(self, plan: Plan, name: str) -> None:
         self.name = name
-        self.plan, self.target = (plan, TARGETS[name]) if name in TARGETS else declare(plan, name)
+        if name in plan.config.experiments:
+            self.plan, self.target = declare(plan, name)
+        else:
+            self.plan, self.target = (
+                trials.declare(plan) if name == TUNED else (plan, TARGETS[name])
+            )
         self.parts = [(part, plan_part(self.plan, part)) for part in self.target.parts]
-        tables = [other for other in names(plan) if files(other)[0].endswith(".tex")]
+        tables = [other for other in names(plan) if files(other, plan)[0].endswith(".tex")]
         self.number = tables.index(name) + 1 if name in tables else None
         """Of a table. The user's own follow the paper's."""
 
@@ -47,16 +54,16 @@ def _section(plan: Plan, name: str) -> Section:
 
 
 class Output:
-    """A table, a figure, the `report`, or the `paper` with all of them."""
+    """A table, a figure, the `report` or the `paper` with all of them, or the `tuned` settings."""
 
     def __init__(self, plan: Plan, name: str) -> None:
-        if name not in (known := names(plan)):
+        if name not in (known := target_names(plan)):
             raise UserError(unknown("target", name, known))
         self.plan, self.name = plan, name
-        within = known[: -len(WHOLE)] if name in WHOLE else [name]
+        within = [*TARGETS, *plan.config.experiments] if name in WHOLE else [name]
         self.sections = [_section(plan, other) for other in within]
         self.jobs = {key: job for section in self.sections for key, job in section.jobs.items()}
-        self.writer, self.files = _writer_and_files(name)
+        self.writer, self.files = _writer_and_files(name, plan)
 
     @cached_property
     def key(self) -> str:
@@ -86,7 +93,13 @@ class Output:
 
 
 def names(plan: Plan) -> list[str]:
+    """All that `all` builds."""
     return [*TARGETS, *plan.config.experiments, *WHOLE]
+
+
+def target_names(plan: Plan) -> list[str]:
+    """An own experiment that is called `tuned` keeps that name."""
+    return list(dict.fromkeys([*names(plan), TUNED]))
 
 
 def checked_plan(config: Mapping[str, Any], results: Path) -> Plan:
@@ -94,25 +107,32 @@ def checked_plan(config: Mapping[str, Any], results: Path) -> Plan:
     (plan := Plan(config, results)).check_data_options()
     for name in plan.config.experiments:
         declare(plan, name)
+    ours, experiments = plan.config.ours, plan.config.experiments.values()
+    lists = [plan.config.methods, *(experiment.methods for experiment in experiments)]
+    if ours and not any(listed is None or ours in listed for listed in lists):
+        raise UserError(f"ours is {ours}, which is neither in methods nor in an experiment.")
     return plan
 
 
-def files(name: str) -> list[str]:
-    return _writer_and_files(name)[1]
+def files(name: str, plan: Plan | None = None) -> list[str]:
+    return _writer_and_files(name, plan)[1]
 
 
 def outputs(plan: Plan, name: str) -> list[Path]:
     """The preset's own files, and their copies at the top of the results."""
     folders = (plan.results / plan.config.preset, plan.results)
-    return [folder / file for folder in folders for file in files(name)]
+    return [folder / file for folder in folders for file in files(name, plan)]
 
 
-def _writer_and_files(name: str) -> tuple[str, list[str]]:
+def _writer_and_files(name: str, plan: Plan | None) -> tuple[str, list[str]]:
     """The module whose `write(output, results)` returns these files' contents."""
     if name == "report":
         return "fedduet.paper.report", ["report.html", "comparison.csv", "claims.csv"]
     if name == "paper":
         return "fedduet.paper.document", ["paper.pdf"]
-    if name in TARGETS and TARGETS[name].drawing:
+    own = plan.config.experiments.get(name) if plan else None
+    if name == TUNED and not own:
+        return "fedduet.paper.winners", ["tuned.yaml", "tuned.csv"]
+    if (own and own.plot) or (name in TARGETS and TARGETS[name].drawing):
         return "fedduet.paper.figures.render", [f"{name}.{kind}" for kind in ("pdf", "png", "csv")]
     return "fedduet.paper.tables", [f"{name}.tex", f"{name}.csv"]

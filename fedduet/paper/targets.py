@@ -9,7 +9,9 @@ Axis = Literal["dataset", "partition", "tasks", "arm", "across", "group", "metri
 
 FULL_TUNING = ("fedavg", "fedprox", "fed_ewc", "fed_lwf")
 PEFT = ("fedweit", "fedknow", "fedclip", "fed_cprompt", "powder", "pfedmoap", "moafcl", "fedduet")
-REFERENCES = ("zeroshot", "local_only", "fed_ridge")
+REFERENCES = ("zeroshot", "local_only", "fed_ridge", "fed_moments")
+RIVALS = ("stsa", "lorm")
+"""Later methods, which have rows only where `methods` names them."""
 READINGS = ("fedduet", "fedduet:released")
 """The paper's text and its authors' code are two methods."""
 
@@ -25,9 +27,13 @@ class Arm:
     ours: bool = False
     """The paper's own choice, from which Δ is measured."""
     across: str = ""
-    """A second label, for a sweep that fills a grid."""
+    """A second label, for a sweep that fills a grid. In an own plot, the x axis's name."""
     row: str = "fedduet"
     """METHOD or METHOD:VARIANT."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of the configuration that it replaces."""
+    point: Mapping[str, Any] = field(default_factory=dict)
+    """Its values in an own experiment's sweep."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,11 @@ class Part:
     pruned: bool = False
     clients: int | None = None
     one_seed: bool = False
+    class_orders: tuple[Any, ...] = ()
+    """Each seed is repeated under each of these."""
+    unseen: str | None = None
+    """The dataset of `retained_acc`."""
+    trial: bool = False
     ids: Mapping[str, str] = field(default_factory=dict)
     """Datasets that the paper prints under another id."""
 
@@ -73,6 +84,8 @@ class Target:
     parts: tuple[Part, ...]
     drawing: str = ""
     """For a figure, the module in `figures` that draws it."""
+    latex: bool = False
+    """The caption is LaTeX, not text."""
 
 
 def title(name: str) -> str:

@@ -1,10 +1,26 @@
 """Running jobs in a conda environment, which has no fedduet of its own."""
 
 import hashlib
+import re
 from contextlib import suppress
 from pathlib import Path
 
-from fedduet.core.source_code import ROOT
+from fedduet.core.errors import UserError
+from fedduet.core.files import write_text
+from fedduet.core.source_code import LAYOUT, ROOT
+
+TORCH_BUILDS = "https://download.pytorch.org/whl/"
+
+
+def with_torch(build: str, cache: Path) -> Path:
+    """A copy of envs/environment.yaml that takes another of torch's official builds."""
+    if not re.fullmatch(r"cpu|cu\d+", build):
+        raise UserError(f"FEDDUET_TORCH is {build!r}. Write cpu, or a CUDA version as in cu126.")
+    text = (LAYOUT / "envs" / "environment.yaml").read_text("utf-8")
+    text = re.sub(r"(?m)- torch(vision)?==.*$", rf"\g<0>+{build}", text)
+    text += f"      - --extra-index-url {TORCH_BUILDS}{build}\n"
+    write_text(path := cache.absolute() / f"environment-{build}.yaml", text)
+    return path
 
 
 def link_library(cache: Path) -> Path:

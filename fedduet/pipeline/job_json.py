@@ -23,7 +23,8 @@ def as_json(job: Job) -> str:
 
 def build_options(config: Config) -> list[str]:
     """The keys that say how to compute, and so are in no job."""
-    return [f"--device={config.device}", *["--compile"] * config.compile]
+    tracked = (f"--track={name}" for name in config.track)
+    return [f"--device={config.device}", *["--compile"] * config.compile, *tracked]
 
 
 def read_job(text: str) -> Job:

@@ -168,7 +168,7 @@ def _archives_below(folder: Path) -> dict[str, list[Path]]:
         folders.sort()
         found[FOLDERS].append(Path(parent).absolute())
         for name in files:
-            if name.endswith((".gz", ".tgz", ".zip", ".txt", ".mat")):
+            if name.endswith((".gz", ".tgz", ".tar", ".zip", ".txt", ".yaml", ".mat")):
                 found[name].append(Path(parent, name))
     return found
 

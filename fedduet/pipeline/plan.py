@@ -33,6 +33,7 @@ from fedduet.runs.jobs import Run
 T = TypeVar("T")
 COMMON = ("rounds", "participation", "random_crop")
 """Top-level keys that reach every method with a setting of that name."""
+TRAITS = ("personal", "inspected", "runs_tower")
 MOST_RUNS = 20_000
 LARGEST_SETTING = 65_536
 
@@ -49,6 +50,7 @@ class Plan:
         self.sections: dict[str, Any] = {}
         """The tables and figures that have been planned."""
         self._runs = 0
+        self._varied: dict[str, Plan] = {"{}": self}
         link_store(results, self.config.store)
         self.given = dict(config)
         self._preset = read_preset(self.config.preset)
@@ -61,7 +63,7 @@ class Plan:
             raise UserError(f"{', '.join(lists)} make {cells} runs; the limit is {MOST_RUNS}.")
         for row in self.config.settings:  # a typo is an error even if no table has that row
             self.settings(row)
-        for row in self.config.methods or ():
+        for row in filter(None, [*(self.config.methods or ()), self.config.ours]):
             self.settings(row)
         self._own: dict[str, tuple[Path, Own]] = {}
         self.listed_datasets = list(map(self._name, self.config.datasets or ()))
@@ -79,9 +81,10 @@ class Plan:
 
     def varied(self, keys: Mapping[str, Any]) -> "Plan":
         """The plan with these keys replaced. Its jobs are remembered here too."""
-        other = Plan(self.given | dict(keys), self.results)
-        other.jobs = self.jobs
-        return other
+        if (name := repr(dict(keys))) not in self._varied:
+            self._varied[name] = Plan(self.given | dict(keys), self.results)
+            self._varied[name].jobs = self.jobs
+        return self._varied[name]
 
     def banner(self) -> str:
         hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
@@ -186,6 +189,8 @@ class Plan:
         clients: int | None = None,
         pruned: bool = False,
         first_task_only: bool = False,
+        trial: bool = False,
+        unseen: str | None = None,
     ) -> Run:
         config, data, origin = self.config, self.data(dataset), self.source(dataset)
         weights = Pruned(whole=self._weights) if pruned else self._weights
@@ -215,6 +220,11 @@ class Plan:
         features = Features(data=data, weights=weights, **precision)
         clusters = settings.anchor_count()
         anchors = Anchors(weights=self._weights, clusters=clusters, seed=seed) if clusters else None
+        other = (
+            self._unseen(unseen)
+            if unseen and about.open_vocabulary and not settings.has_head()
+            else None
+        )
         run = Run(
             method=method,
             settings=settings.model_dump(mode="json"),
@@ -228,13 +238,22 @@ class Plan:
             files={name: self._declared_file(method, name) for name in about.files},
             **self._stop(settings, tasks, first_task_only),
             user_code=dict(self.methods.user_code(method)),
-            traits=tuple(flag for flag in ("personal", "inspected") if vars(about)[flag]),
+            traits=tuple(flag for flag in TRAITS if vars(about)[flag]),
+            trial=trial,
+            unseen=other,
+            unseen_features=features.replaced(data=other) if other and about.features else None,
             as_before=settings.as_before(),
             row=";".join(apart),
             **precision,
         )
         self._remember(run := as_stored(run, self.results))
         return run
+
+    def _unseen(self, entry: str) -> Data:
+        """Only its test images are needed."""
+        few = {} if self.config.validation else {"train_per_class": 1}
+        plan = self.varied({"datasets": [entry], **few})
+        return plan.data(plan.listed_datasets[0])
 
     def _stop(self, settings: MethodSettings, tasks: int, first_task_only: bool) -> dict[str, Any]:
         """A stop at the run's own end is none."""

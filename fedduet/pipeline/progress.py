@@ -62,6 +62,11 @@ class Attempt(logging.Handler):
         self._ended = threading.Event()
         self._pulse = threading.Thread(target=self._beat, daemon=True)
 
+    @property
+    def advanced(self) -> bool:
+        """Whether this attempt has done work that the next would not repeat."""
+        return self._done > 0
+
     def emit(self, record: logging.LogRecord) -> None:
         self._done = getattr(record, "done", self._done)
 

@@ -2,9 +2,7 @@
 
 import gc
 import importlib
-import os
 import signal
-import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,18 +16,21 @@ from fedduet.core.errors import Stopped
 from fedduet.core.files import locked, remove_scratch
 from fedduet.core.job import Job
 from fedduet.evaluation.jobs import Inversion
+from fedduet.pipeline.forking import Call, forking
 from fedduet.pipeline.gpus import claim_gpu
 from fedduet.pipeline.job_json import as_json, build_options, read_job
 from fedduet.pipeline.progress import Attempt
+from fedduet.pipeline.time_limit import requeued_in_time
 from fedduet.runs.jobs import Run
 from fedduet.runs.repair import mend_inputs
 
 ON_DEVICE = (Features, Run, Inversion)
-THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def work(planned: str, results: Path, log: Path | None, compute: Compute = AUTO) -> None:
-    """Build a job that came as JSON."""
+def work(
+    planned: str, results: Path, log: Path | None, compute: Compute = AUTO, requeue: bool = False
+) -> None:
+    """Build a job that came as JSON. With `requeue`, one that can resume outlasts a SLURM job."""
     job = read_job(planned)
     any_gpu = isinstance(job, ON_DEVICE) and compute.device in ("auto", "cuda")
     signal.signal(signal.SIGTERM, _stop)
@@ -38,7 +39,12 @@ def work(planned: str, results: Path, log: Path | None, compute: Compute = AUTO)
         if output.exists() and not existed:
             return
         remove_scratch(output.parent)
-        with claim_gpu() if any_gpu else nullcontext(0) as gpu, Attempt(output, log):
+        attempt, resumes = Attempt(output, log), requeue and isinstance(job, Features | Run)
+        with (
+            requeued_in_time(lambda: attempt.advanced) if resumes else nullcontext(),
+            claim_gpu() if any_gpu else nullcontext(0) as gpu,
+            attempt,
+        ):
             _build(job, planned, results, compute._replace(gpu=gpu))
     gc.freeze()
 
@@ -64,23 +70,31 @@ def local_threads(config: Config) -> int | None:
     return config.compute().threads
 
 
-def ensure_apart(job: Job, results: Path, config: Config, failed: set[str] | None = None) -> bool:
+def ensure_apart(
+    job: Job,
+    results: Path,
+    config: Config,
+    failed: set[str] | None = None,
+    call: Call | None = None,
+) -> bool:
     """`Job.ensure` with a process for each job, so that no run counts another's memory.
 
-    With `failed`, a job that fails is entered there and returns False. Without, it exits.
+    With `failed`, a job that fails is entered there and returns False. Without, it exits. Several
+    calls of this may share one `forking`, and so one import of torch.
     """
     if job.output(results).exists():
         return True
+    if call is None:
+        with forking(local_threads(config)) as call:
+            return ensure_apart(job, results, config, failed, call)
     if job.key in (failed or ()) or not all(
-        ensure_apart(j, results, config, failed) for j in job.inputs()
+        ensure_apart(needed, results, config, failed, call) for needed in job.inputs()
     ):
         return False
     log = results / "logs" / type(job).__name__.lower() / f"{job.key}.log"
-    options = {"results": results, "threads": (threads := local_threads(config)), "log": log}
-    command = [sys.executable, "-m", "fedduet", "build", as_json(job), *build_options(config)]
-    command += [f"--{name}={value}" for name, value in options.items()]
-    limits = dict.fromkeys(THREAD_POOLS, str(threads))  # as Snakemake sets them for its jobs
-    if status := subprocess.call(command, env=os.environ | limits):
+    options = {"results": results, "threads": local_threads(config), "log": log}
+    arguments = ["build", as_json(job), *build_options(config)]
+    if status := call(arguments + [f"--{name}={value}" for name, value in options.items()]):
         if failed is None:
             sys.exit(status)
         failed.add(job.key)

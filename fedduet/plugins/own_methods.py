@@ -20,16 +20,26 @@ from fedduet.core.source_code import METHODS, imported_names, locate, parse_file
 
 
 def method_files(paths: Iterable[Path]) -> dict[str, Path]:
-    """By the name of the method in each."""
+    """By the name of the method in each. A package's file is its __init__.py."""
     files: dict[str, Path] = {}
     for path in (user_path(path).absolute() for path in paths):
+        path = path / "__init__.py" if path.is_dir() else path
         if not (path.is_file() and path.suffix.lower() == ".py"):
             raise UserError(f"own_methods: {path} is not a Python file.")
-        name = slug(path.stem)
+        name = name_of(path)
         if other := files.get(name) or locate(f"{METHODS}.{name}"):
             raise UserError(f"own_methods: {path} has the name of {other}. Rename it.")
         files[name] = path
     return files
+
+
+def name_of(path: Path) -> str:
+    return slug(_place(path).stem)
+
+
+def _place(path: Path) -> Path:
+    """A method's file, or its package's folder."""
+    return path.parent if path.stem == "__init__" else path
 
 
 def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
@@ -41,13 +51,18 @@ def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     on_path = [Path(entry).absolute() for entry in sys.path]
     on_path = [folder for folder in on_path if not any(map(folder.is_relative_to, installed))]
-    folders = [files[method].parent, *(p.parent for p in files.values()), Path.cwd(), *on_path]
+    folders = [_place(path).parent for path in (files[method], *files.values())]
+    folders += [Path.cwd(), *on_path]
     methods = {f"{METHODS}.{name}": path for name, path in files.items()}
 
     def find(name: str) -> Path | None:
-        if name.partition(".")[0] in ("fedduet", *sys.stdlib_module_names):
+        parts = name.split(".")
+        if parts[3:] and (top := methods.get(".".join(parts[:3]))):  # within a method's package
+            bases = [_place(top).joinpath(*parts[3:])]
+        elif parts[0] in ("fedduet", *sys.stdlib_module_names):
             return methods.get(name)
-        bases = (folder.joinpath(*name.split(".")) for folder in folders)
+        else:
+            bases = [folder.joinpath(*parts) for folder in folders]
         paths = (path for base in bases for path in (base / "__init__.py", base.with_suffix(".py")))
         return next(filter(Path.is_file, paths), None)
 
@@ -67,8 +82,7 @@ def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
 
 def reread_user_code(method: str, code: UserCode) -> UserCode:
     """As its files are now."""
-    prefix = f"{METHODS}."
-    files = [module.path for name, module in code.items() if name.startswith(prefix)]
+    files = [module.path for name, module in code.items() if name.rpartition(".")[0] == METHODS]
     return read_user_code(method, method_files(files)) if code else {}
 
 

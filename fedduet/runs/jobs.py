@@ -17,7 +17,17 @@ CHECKPOINT = "checkpoint.npz"
 class Run(OnTowers):
     builder = "fedduet.runs.train"
     unkeyed = OnTowers.unkeyed | {"as_before", "row", "known_as", "user_code", "traits"}
-    added = frozenset({"template", "files", "stop_after_task", "stop_after_round"})
+    added = frozenset(
+        {
+            "template",
+            "files",
+            "stop_after_task",
+            "stop_after_round",
+            "trial",
+            "unseen",
+            "unseen_features",
+        }
+    )
 
     method: str
     settings: dict[str, Any]
@@ -36,6 +46,11 @@ class Run(OnTowers):
     stop_after_task: PositiveInt | None = None
     stop_after_round: PositiveInt | None = None
     """Of that task. Both count from 1. Up to there, the run is the same as the whole one."""
+    trial: bool = False
+    """A trial of tuning. If it diverges, it ends with a record in which no answer is right."""
+    unseen: Data | None = None
+    """A dataset that it never trains on, and is tested on at the end."""
+    unseen_features: Features | None = None
     as_before: tuple[str, ...] = ()
     """The settings that stay out of the key."""
     row: str = ""

@@ -40,7 +40,7 @@ def save_sources(results: Path, unit: Unit) -> str:
     if unit.user_code and unit.ledger.exists():
         files[f"own/{unit.ledger.name}"] = unit.ledger
     contents = {name: read(path) for name, path in sorted(files.items())}
-    methods = [place for module, place in places.items() if module.startswith(METHODS)]
+    methods = [place for module, place in places.items() if module.rpartition(".")[0] == METHODS]
     contents["own.json"] = json.dumps(methods).encode()
     name = digest(contents)[:16]
     if (path := results / SOURCES / f"{name}.zip").exists():

@@ -3,12 +3,16 @@
 import logging
 import platform
 import time
+from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedduet.backbone import cache
 from fedduet.backbone.anchors import read_anchors
@@ -16,13 +20,15 @@ from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, device_name
 from fedduet.backbone.jobs import Features
 from fedduet.core.compute import AUTO, Compute
-from fedduet.core.errors import UserError
+from fedduet.core.errors import Diverged, UserError
 from fedduet.core.files import locked, sha256
+from fedduet.data.jobs import Data
 from fedduet.data.partition import read_owners, stream_of
 from fedduet.data.store import Store
 from fedduet.data.stream import Task
 from fedduet.evaluation.counts import Counts
 from fedduet.evaluation.evaluator import Evaluator
+from fedduet.evaluation.retention import retained
 from fedduet.federation.examples import Images
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
@@ -41,7 +47,13 @@ def build(job: Run, results: Path, compute: Compute = AUTO) -> None:
     if _restored(job, results):
         return
     with Keeper(job.output(results).with_name(CHECKPOINT)) as keeper:
-        (training := Training(job, results, keeper, compute)).finish()
+        training = Training(job, results, keeper, compute)
+        try:
+            training.finish()
+        except Diverged as error:
+            if not job.trial:
+                raise
+            training.forfeit(str(error))
         training.write(job.output(results))
 
 
@@ -72,6 +84,13 @@ def _features(job: Features, results: Path, compute: Compute, name: str) -> np.n
     return cache.read_features(manifest, name)
 
 
+def _images(
+    data: Data, features: Features | None, backbone: Backbone, results: Path, compute: Compute
+) -> Images:
+    read = partial(_features, features, results, compute) if features else None
+    return Images(Store(data.output(results)), backbone, read)
+
+
 class Training:
     """A federation and its evaluator, which can be saved after any round."""
 
@@ -80,13 +99,13 @@ class Training:
         backbone = Backbone.load(
             job.weights.output(results).parent, device, job.precision, compute.compile
         )
-        store = Store(job.data.output(results))
-        features = partial(_features, job.features, results, compute) if job.features else None
-        anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
-        self.images, self.tasks = (
-            Images(store, backbone, features),
-            stream_of(split, store)[: job.steps],
+        self.images = _images(job.data, job.features, backbone, results, compute)
+        self._unseen = job.unseen and _images(
+            job.unseen, job.unseen_features, backbone, results, compute
         )
+        store = self.images.store
+        anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
+        self.tasks = stream_of(split, store)[: job.steps]
         self.owners = read_owners(split.output(results))
 
         module = import_method(job.method, job.user_code)
@@ -97,7 +116,8 @@ class Training:
         setup = Setup(
             backbone, store.classes, split.clients, split.tasks, anchors, stream, job.template
         )
-        self.federation = Federation(module.METHOD, settings, setup, split.seed)
+        self._kind = module.METHOD
+        self.federation = Federation(self._kind, settings, setup, split.seed)
         self.evaluator = Evaluator(
             self.images, self.owners, split.clients, job.evaluation, split.seed, module.ABOUT
         )
@@ -111,11 +131,27 @@ class Training:
         self._spare = spare_record(job, results)
         self._source = provenance(job) | {"copy": save_sources(results, job.unit)}
         self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
+        self.trained_parameters = 0
+        """The most that one optimiser has stepped."""
+        self._outcome: dict[str, Any] = {}
+        # By name, so that tracking is in no run's key.
+        self._tracker = import_module("fedduet.runs.tracking").Tracker(self, results, compute.track)
 
     def finish(self) -> None:
         first, rounds = self.resume()
-        for task in self.tasks[first:]:
-            self.learn(task, rounds if task.index == first else 0)
+        with self._tracker, register_optimizer_step_pre_hook(self._count_parameters):
+            for task in self.tasks[first:]:
+                self.learn(task, rounds if task.index == first else 0)
+        if self._unseen:
+            scored = retained(self._kind, self.federation, self.evaluator.about, self._unseen)
+            self._outcome["unseen"] = scored
+            self._spent("evaluation")
+
+    def forfeit(self, reason: str) -> None:
+        """End a trial that has diverged."""
+        log.warning("%s: this trial is lost: %s", self.job.name, reason)
+        self.evaluator.forfeit(self.tasks)
+        self._outcome["diverged"] = reason
 
     def learn(self, task: Task, rounds_done: int) -> None:
         """The rest of a task, and its scores."""
@@ -126,6 +162,7 @@ class Training:
             self._spent("training")
             self._reach(task.index, round_ + 1)
             self._report(task, round_ + 1, f"round {round_ + 1} of {federation.method.rounds}")
+            self._track(self._tracker.after_round, task, round_)
 
         shards = federation.shards(task, self.images, self.owners)
         stop = self.job.stop_after_round if task is self.tasks[-1] else None
@@ -136,6 +173,7 @@ class Training:
         if task is not self.tasks[-1]:  # the last downloads are in no checkpoint, and may be saved
             self._reach(task.index + 1, 0)
         self._report(task, federation.method.rounds + 1, f"accuracy {accuracy:.2f}%")
+        self._track(self._tracker.after_task, task, accuracy)
 
     def resume(self) -> tuple[int, int]:
         """Take up the saved state, if any. Returns the task that is due, and its rounds done."""
@@ -146,6 +184,7 @@ class Training:
         federation.log, federation.peak_memory = facts["exchanges"], facts["peak_memory"]
         self.evaluator.counts = Counts.read(facts["counts"])
         federation.added_memory = facts.get("added_memory", 0)
+        self.trained_parameters = facts.get("trained_parameters", 0)
         self.evaluator.arrays, self.seconds = saved.arrays, facts["seconds"]
         for name, earlier in facts["hardware"].items():
             self.hardware[name] = list(dict.fromkeys(earlier + self.hardware[name]))
@@ -166,6 +205,7 @@ class Training:
                 **{name: store.manifest[name] for name in DATA_FACTS},
                 "source": store.manifest.get("source"),
                 "classes_seen": [len(task.seen) for task in self.tasks],
+                **self._outcome,
             },
             counts=self.evaluator.counts,
             exchanges=federation.log,
@@ -173,6 +213,7 @@ class Training:
                 "added_bytes": federation.added_memory,
                 "peak_bytes": federation.peak_memory,
                 "kind": "cuda allocator" if federation.device.type == "cuda" else "resident",
+                "trained_parameters": self.trained_parameters,
             },
             seconds=self.seconds,
             environment={
@@ -190,12 +231,23 @@ class Training:
             "exchanges": list(self.federation.log),
             "added_memory": self.federation.added_memory,
             "peak_memory": self.federation.peak_memory,
+            "trained_parameters": self.trained_parameters,
             "counts": self.evaluator.counts.packed(),
             "seconds": dict(self.seconds),
             "hardware": self.hardware,
         }
         states, arrays = self.federation.states(), dict(self.evaluator.arrays)
         self.keeper.offer(Checkpoint(task, rounds, states, arrays, facts))
+
+    def _count_parameters(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
+        stepped = sum(p.numel() for group in optimiser.param_groups for p in group["params"])
+        self.trained_parameters = max(self.trained_parameters, stepped)
+
+    def _track(self, event: Callable[..., None], *arguments: object) -> None:
+        """Its time is not the run's."""
+        started = time.perf_counter()
+        event(*arguments)
+        self._clock += time.perf_counter() - started
 
     def _spent(self, on: str) -> None:
         self.seconds[on] += (now := time.perf_counter()) - self._clock

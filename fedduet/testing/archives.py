@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from fedduet.core.seeds import derive
+from fedduet.data.source import png
 from fedduet.data.sources.domainnet import DOMAINS
 
 FOLDERS = ("cello", "cell_phone", "The_Eiffel_Tower", "t-shirt")
@@ -117,6 +118,35 @@ def fine_grained(folder: Path) -> Path:
     return folder
 
 
+def imagenet_r(folder: Path) -> Path:
+    """ImageNet's first 200 classes, each with three images at the grey level of its label."""
+    from timm.data import ImageNetInfo  # it imports torch
+
+    files, lists = {}, {"train": ["data:"], "test": ["data:"]}
+    for (label, wnid), n in product(enumerate(ImageNetInfo().label_names()[:200]), range(3)):
+        files[member := f"imagenet-r/{wnid}/art_{n}.jpg"] = _grey(label)
+        lists["train" if n else "test"].insert(1, f"- data/{member}")
+    _tar(folder / "imagenet-r.tar", files | {"imagenet-r/README.txt": b""})
+    for split, lines in lists.items():
+        (folder / f"imagenet-r_{split}.yaml").write_text("\n".join([*lines, "targets: []\n"]))
+    return folder
+
+
+def cub200(folder: Path) -> Path:
+    """200 species, each with three images at the grey level of its label."""
+    species = [f"{label + 1:03}.Kind_of_Bird{label}" for label in range(200)]
+    images = [(label, n, f"{species[label]}/{n}.jpg") for label, n in product(range(200), range(3))]
+    tables: dict[str, list[Any]] = {
+        "classes": species,
+        "images": [name for *_, name in images],
+        "train_test_split": [int(n > 0) for _, n, _ in images],
+    }
+    files: dict[str, Any] = {f"images/{name}": _grey(label) for label, _, name in images}
+    for table, values in tables.items():
+        files[f"{table}.txt"] = "".join(f"{i} {value}\n" for i, value in enumerate(values, 1))
+    return _tar(folder / "CUB_200_2011.tgz", {f"CUB_200_2011/{n}": v for n, v in files.items()})
+
+
 def own_data(folder: Path) -> Path:
     """`classes/`, a folder for each of six classes, and `domains.csv`, which adds two domains."""
     rows = ["path,label,domain,client"]
@@ -134,9 +164,13 @@ def noise(*purpose: int | str, size: tuple[int, int] = (20, 24)) -> bytes:
     return image.getvalue()
 
 
+def _grey(level: int) -> bytes:
+    return png(np.full((8, 8), level, np.uint8))
+
+
 def _tar(path: Path, files: Mapping[str, str | bytes]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w:gz") as archive:
+    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as archive:
         for name, content in files.items():
             data = content.encode() if isinstance(content, str) else content
             (member := tarfile.TarInfo(name)).size = len(data)

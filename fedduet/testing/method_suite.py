@@ -27,6 +27,7 @@ EAGER = {
     "moafcl": {**LONG, "weight_decay": 0, "lr": 3e-3, "adapters": 1},
     "pfedmoap": {**LONG, "optimiser": "adam"},
     "powder": {**LONG, "lr": 0.05},
+    "stsa": {"penalty": 100},
 }
 # The entries of a client's state that the method uploads by design. All else is private.
 PUBLIC = {"pfedmoap": "context", "fedknow": "local/.*", "powder": "prompt|key|mask"}
@@ -62,6 +63,8 @@ def trained_values(trial):
         "fedweit": {2 * generator + 2 * 3},
         "fed_cprompt": {2 * 33 * 10 * 48 + 3 * 32},
         "powder": {1 * 10 * 10 * 48},
+        "stsa": {3 * (2 * 48 * 64 + 64 + 48) + 9 * 48 + 1},
+        "lorm": {3 * 16 * (5 * 48 + 192) + 3 * (48 + 1)},  # either factor, and the task's rows
         "fedduet": duet,
         "local_only": duet,
     }
@@ -210,9 +213,9 @@ class Waits(TorchDispatchMode):
 def test_more_steps_make_the_host_wait_no_more(world, method):
     counts = []
     for epochs in (1, 2):
-        trial = world.trial(method, (4,), epochs=epochs).learn()
+        trial = world.trial(method, (4,), epochs=epochs)
         with Waits() as waits:
-            trial.learn()
+            trial.learn(2)
         counts.append(waits.count)
     assert 0 < counts[0] == counts[1]
 
@@ -226,17 +229,21 @@ def test_it_runs_in_16_bits_with_float32_weights(world, method, precision):
     assert not any(v.dtype == precision for state in trial.states() for v in state.values())
 
 
-def gradient_in(precision, trial):
-    """Of a client's third step in the second task, when it has left its download."""
+def gradient_in(precision, start):
+    """Of a client's third step in the second task, when it has left its download. For a method
+    that trains in the first task alone, of its third step there."""
     found = []
 
     def watch(optimiser, *_):
         parameters = [p for group in optimiser.param_groups for p in group["params"]]
         found.append(torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]))
 
-    trial.learn().backbone.precision = precision
-    with register_optimizer_step_pre_hook(watch):
-        trial.learn()
+    for earlier in (1, 0):
+        (trial := start()).learn(earlier).backbone.precision = precision
+        with register_optimizer_step_pre_hook(watch):
+            trial.learn()
+        if found:
+            break
     return found[2]
 
 
@@ -244,8 +251,8 @@ def gradient_in(precision, trial):
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 def test_the_16_bit_gradient_points_the_way_of_float32s(world, method, precision):
     exact, rounded = (
-        gradient_in(own, world.trial(method, (24,), rounds=1, lr=3e-5))
-        for own in (torch.float32, precision)
+        gradient_in(kind, lambda: world.trial(method, (24,), rounds=1, lr=3e-5))
+        for kind in (torch.float32, precision)
     )
     assert torch.cosine_similarity(exact.double(), rounded.double(), dim=0) > 0.95
 

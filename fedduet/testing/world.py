@@ -31,7 +31,7 @@ ARCHITECTURE = {
 }
 CLASSES = ["cat", "dog", "oak tree", "bus", "rose", "cup", "fox", "sea", "lawn mower"]
 TASKS = class_incremental(range(9), 3)
-SMALL = {"rounds": 2, "batch_size": 8, "lr": 3e-3, "gate_epochs": 3}
+SMALL = {"rounds": 2, "epochs": 1, "dimension": 128, "batch_size": 8, "lr": 3e-3, "gate_epochs": 3}
 
 
 def tiny_model() -> Any:

@@ -12,8 +12,9 @@ from fedduet.testing.method_suite import leaks
 
 
 def test_the_papers_methods_and_the_references_are_registered():
-    assert len(method_names()) == 15
+    assert len(method_names()) == 18
     assert [name for name in method_names() if not uses_gradients(name)] == [
+        "fed_moments",
         "fed_ridge",
         "zeroshot",
     ]

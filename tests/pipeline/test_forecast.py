@@ -26,7 +26,7 @@ def test_the_papers_table_1_is_planned_without_torch_or_a_device(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     words = ("plan", "results/table1.tex", "--no-timing", "--config", "preset=paper")
     output = " ".join(call(tmp_path, "fedduet", *words, PYTHONPATH=str(ROOT)).split())
-    assert "Runs: 576 to do, of 576" in output
+    assert "Runs: 612 to do, of 612" in output
     assert "CIFAR-100 169 MB" in output
     assert "ViT-B-16-quickgelu:openai 600 MB" in output
     assert "features 4.5 GB" in output  # 170,000 images, once for all methods

@@ -70,7 +70,7 @@ def test_a_variant_stands_between_the_preset_and_its_own_settings(tmp_path):
     ("change", "repeated"),
     [
         ({"settings": {"fedprox": {"mu": 0.123}}}, {"fedprox"}),
-        ({"rounds": 7}, set(method_names()) - {"zeroshot", "fed_ridge"}),
+        ({"rounds": 7}, set(method_names()) - {"zeroshot", "fed_ridge", "fed_moments"}),
         ({"train_per_class": 3}, set(method_names())),
         ({"mixed_precision": "always"}, set()),
         ({"mixed_precision": "false"}, set(method_names())),

@@ -1,5 +1,6 @@
 """The guides, followed word for word in a copy of the project whose backbone is tiny."""
 
+import json
 import os
 import re
 import shutil
@@ -32,9 +33,11 @@ def project(tmp_path, tiny_folder):
     return tmp_path
 
 
-def follow(project, guide):
+def follow(project, guide, replaced=None):
     """Returns what the commands printed."""
     text, printed = (ROOT / "docs" / guide).read_text(), ""
+    for old, new in (replaced or {}).items():
+        text = text.replace(old, new)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for before, kind, block in re.findall(r"([^\n]*)\n\n```(\w+)\n(.*?)```", text, re.DOTALL):
         if named := re.search(r"(?:Save this as|Add this to) `(.*)`:$", before):
@@ -69,7 +72,7 @@ def test_adding_a_method(project):
     assert trained(printed) == ["promptfl", "prototypes"]
     assert [int(n) >= 9 for n in re.findall(r"(\d+) passed", printed)] == [True, True]
     assert "PromptFL &" in (project / TABLE).read_text()
-    assert len(values(project)) == 2 * 18
+    assert len(values(project)) == 2 * 19
     edit(project / "prototypes.py", "= 0.05", "= 0.5")
     edit(project / "examples/promptfl.py", "Departure", "A departure")
     assert trained(snakemake(project, "-n")) == ["prototypes"]
@@ -102,3 +105,17 @@ def test_one_run_and_python(project):
     assert printed.count("task 2 of 2, accuracy") == 1  # the script finds the command's run
     assert len(list(project.glob("results/models/*/*/*/client*.npz"))) == 5
     assert re.search(r"^docs/results.png \S+ [01]\.\d+$", printed, re.MULTILINE)
+
+
+def test_the_tutorial(tmp_path, tiny_folder, pdflatex):
+    """In an empty folder, but for a preset that makes the demo tiny."""
+    tiny = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 4, "test_per_class": 1}
+    tiny |= {"datasets": ["digits"], "tasks": [2], "rounds": 1, "seeds": [42], "threads": 1}
+    shrink = f"echo '{json.dumps(tiny)}' > workflow/presets/demo.yaml"
+    printed = follow(tmp_path, "tutorial.md", {"fedduet init .": f"fedduet init .; {shrink}"})
+    assert "lora: " in printed
+    assert r"\textbf{LoRA (ours)}" in (tmp_path / "results/main.tex").read_text()
+    subprocess.run([*pdflatex, "results/main.tex"], cwd=tmp_path, check=True)
+    assert (tmp_path / "results/clients.pdf").exists()
+    assert "Imported runs: 3 of 3" in (tmp_path / TABLE).read_text()
+    assert len((ROOT / "examples" / "lora.py").read_text().splitlines()) <= 60

@@ -56,10 +56,15 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
     archives.cifar100(tmp_path / "data", train=2, test=1)
     profile = project / "workflow/profiles/slurm/config.yaml"
     edit(profile, "# slurm_partition: gpu", "slurm_partition: chosen")
+    edit(profile, "# slurm_partition: cpu", "slurm_partition: other")
     edit(profile, "# slurm_account: my_project", "slurm_account: lab")
     # `auto` asks SLURM for a GPU as `cuda` does, and can do without when that is a fake.
     config = {"backbone": f"local-dir:{tiny_folder}", "archives": "data", "verify": "false"}
-    config |= {"methods": "fedavg,fedprox", "datasets": "cifar100", "partitions": "iid"}
+    config |= {
+        "methods": "fedavg,fedprox,zeroshot,fed_ridge",
+        "datasets": "cifar100",
+        "partitions": "iid",
+    }
     config |= {"tasks": 2, "seeds": 42, "rounds": 6, "clients": 2, "threads": 3, "device": "auto"}
     quickly = ["--slurm-init-seconds-before-status-checks=2", "--seconds-between-status-checks=2"]
     command = [*inside, f"--wdns={project}", sys.executable, "-m", "snakemake", TABLE, *quickly]
@@ -90,16 +95,21 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
             wait_for(lambda: (project / "waiting").exists() or grid.poll() is not None)
             assert grid.poll() is None, output.read_text()
             slurm("scancel", (project / "waiting").read_text())
+            wait_for(lambda: (project / "again").exists() or grid.poll() is not None)
+            slurm(
+                "sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true"
+            )
             assert grid.wait(600) == 0, output.read_text()
         finally:
             grid.kill()
 
     assert "preset paper" in output.read_text()
-    assert len(values(project)) == 4
+    assert len(values(project)) == 8
     (log,) = project.glob("results/logs/train/fedprox/*.log")
     assert "resuming after 1 tasks, 2 rounds" in log.read_text()
+    assert "resuming after 1 tasks, 4 rounds" in log.read_text()
     assert not list(project.glob("results/runs/**/checkpoint.npz"))
-    for path in project.glob("results/runs/*/*/*/record.json"):
+    for path in project.glob("results/runs/fed[ap]*/*/*/record.json"):
         record = Record.read(path)
         assert (record.run["settings"]["optimiser"], len(record.exchanges)) == ("adam", 14)
         assert re.fullmatch(r"CPU, [23] threads", record.environment["device"])
@@ -107,8 +117,13 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
 
     local = config | {"preset": "paper", "archives": tmp_path / "data"}
     run = next(iter(Output(Plan(local, tmp_path / "plan"), "table1").jobs.values()))
-    jobs = submitted()
-    assert {(job["Partition"], job["Account"]) for job in jobs} == {("chosen", "lab")}
+    jobs = [job for job in submitted() if job["Partition"] != "urgent"]
+    places = {(job["Partition"], job.get("TresPerJob"), job["Account"]) for job in jobs}
+    assert places == {("other", None, "lab"), ("chosen", "gres:gpu:1", "lab")}
+    assert sum(int(job["Restarts"]) for job in jobs) == 1  # preemption cost no retry
+    shared = [job for job in jobs if re.search("cached|features", job["Comment"])]
+    assert len(shared) == 2  # the features, and one job for both runs that read them
+    jobs = [job for job in jobs if job not in shared]
     rules = [re.match(r"rule_([a-z]+)", job["Comment"])[1] for job in jobs]
     assert rules == ["prepare", "train", "train", "train"]  # the others ran on the submit host
     assert "TresPerJob" not in jobs[0]
@@ -127,6 +142,9 @@ def merge(self, server, replies, turn):
         pathlib.Path("gpu").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
         pathlib.Path("job").write_text(os.environ["SLURM_JOB_ID"])
         pathlib.Path("job").rename("waiting")
+        time.sleep(600)
+    if (turn.task.index, turn.round) == (1, 4) and not pathlib.Path("again").exists():
+        pathlib.Path("again").touch()
         time.sleep(600)
     fedavg.FedAvg.merge(self, server, replies, turn)
 

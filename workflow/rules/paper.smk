@@ -21,17 +21,17 @@ def records(name):
 
 def reported(name):
     """The output's files. `snakemake --report` shows the copies at the top of the results."""
-    category = "Figures" if files(name)[0].endswith(".pdf") and name != "paper" else "Tables"
+    category = "Figures" if files(name, PLAN)[0].endswith(".pdf") and name != "paper" else "Tables"
     shown = {path: report(str(path), category=category) for path in outputs(PLAN, name)}
     return [shown[path] if path.parent == RESULTS else str(path) for path in shown]
 
 
 def everything(wildcards):
-    wanted = list(NAMES)
+    wanted = names(PLAN)
     if not shutil.which("pdflatex"):
         print("fedduet: there is no pdflatex, so paper.pdf is left out.", file=sys.stderr)
         wanted.remove("paper")
-    return [str(RESULTS / files(name)[0]) for name in wanted]
+    return [str(RESULTS / files(name, PLAN)[0]) for name in wanted]
 
 
 for name in NAMES:

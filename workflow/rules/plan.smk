@@ -13,11 +13,12 @@ sys.path.insert(0, workflow.basedir)
 from fedduet.config import read_yaml
 from fedduet.core.errors import UserError
 from fedduet.data.jobs import Archive
-from fedduet.paper.output import Output, checked_plan, files, names, outputs
+from fedduet.paper.output import Output, checked_plan, files, names, outputs, target_names
 from fedduet.paper.request import write_request, request_file
 from fedduet.pipeline import gpus
-from fedduet.pipeline.conda import link_library
+from fedduet.pipeline.conda import link_library, with_torch
 from fedduet.pipeline.cost import work
+from fedduet.pipeline.lost_jobs import watch_for_lost_jobs
 from fedduet.pipeline.status import failures
 from fedduet.pipeline.job_json import as_json, build_options
 
@@ -32,8 +33,9 @@ except UserError as error:
 
 if workflow.is_main_process:
     print(PLAN.banner(), file=sys.stderr)
+    watch_for_lost_jobs()
 
-NAMES = names(PLAN)
+NAMES = target_names(PLAN)
 THREADS = PLAN.config.threads
 GPUS = int(PLAN.config.device != "cpu")
 if "gpu" not in workflow.global_resources and (present := gpus.visible()):
@@ -43,6 +45,12 @@ if "gpu" not in workflow.global_resources and (present := gpus.visible()):
 HOME = str(workflow.basedir).replace("{", "{{").replace("}", "}}")
 ENVIRONMENT = Path(HOME, "envs", "environment.yaml")
 IN_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+if IN_CONDA and (build := os.getenv("FEDDUET_TORCH")):
+    try:
+        ENVIRONMENT = with_torch(build, Path(".snakemake", "fedduet"))
+    except UserError as error:
+        sys.exit(f"fedduet: {error}")
+IN_SLURM_JOB = workflow.remote_exec and "SLURM_JOB_ID" in os.environ
 # Jobs run the code that their keys were made from. A conda environment has no fedduet of its own.
 CODE = link_library(Path(".snakemake", "fedduet")) if IN_CONDA else workflow.basedir
 PATHS = os.pathsep.join(filter(None, [str(CODE), os.getenv("PYTHONPATH")]))
@@ -86,11 +94,20 @@ def planned(wildcards):
 
 
 def command(wildcards):
-    return [*FEDDUET, "build", as_json(planned(wildcards)), *build_options(PLAN.config)]
+    options = build_options(PLAN.config) + ["--requeue"] * IN_SLURM_JOB
+    return [*FEDDUET, "build", as_json(planned(wildcards)), *options]
+
+
+def short_runs(wildcards):
+    """Short runs share a cluster job, so that each need not wait in the queue for a GPU."""
+    return "cached" if GPUS and work.is_light(planned(wildcards)) else None
 
 
 def minutes(wildcards, attempt):
-    return work.minutes(planned(wildcards)) * attempt
+    """A group asks for the sum over its runs."""
+    sharing = workflow.group_settings.group_components.get(short_runs(wildcards), 1)
+    limit = max(1, PLAN.config.time_limit // int(sharing))
+    return min(work.minutes(planned(wildcards)) * attempt, limit)
 
 
 def megabytes(wildcards, attempt):

@@ -9,12 +9,16 @@ rule train:
         weights=stored("weights"),
         anchors=stored("anchors"),
         features=stored("features"),
+        unseen_images=stored("unseen"),
+        unseen_features=stored("unseen_features"),
     output:
         "results/runs/{method}/{dataset}_{partition}_T{tasks}_seed{seed}/{key}/record.json",
     log:
         "results/logs/train/{method}/{dataset}_{partition}_T{tasks}_seed{seed}-{key}.log",
     benchmark:
         "results/benchmarks/train/{method}/{dataset}_{partition}_T{tasks}_seed{seed}-{key}.tsv"
+    group:
+        short_runs
     conda:
         ENVIRONMENT
     threads: THREADS

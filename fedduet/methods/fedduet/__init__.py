@@ -11,7 +11,7 @@ from fedduet.federation.method import Setup
 from fedduet.federation.settings import About
 from fedduet.methods.fedduet.method import FedDuet as AsWritten
 from fedduet.methods.fedduet.released import Released
-from fedduet.methods.fedduet.settings import RELEASED, Settings
+from fedduet.methods.fedduet.settings import RELEASED, SEARCH, Settings
 
 __all__ = ["ABOUT", "METHOD", "FedDuet", "Settings"]
 
@@ -22,6 +22,8 @@ ABOUT = About(
     variants={"released": RELEASED},
     variant_labels={"released": "released code"},
     template=False,
+    open_vocabulary=True,
+    search=SEARCH,
 )
 
 

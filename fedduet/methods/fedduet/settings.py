@@ -12,7 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from fedduet.federation.settings import AsBefore, BelowOne, Share, TrainSettings
+from fedduet.federation.settings import AsBefore, BelowOne, Between, Share, TrainSettings
+
+SEARCH = {"lr": Between(1e-5, 1e-2), "semantic_lr": Between(1e-5, 3e-3)}
 
 
 class ClientSettings(TrainSettings):

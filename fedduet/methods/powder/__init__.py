@@ -7,10 +7,16 @@ Without a task id at test time, all slots are used, as the authors' code does wi
 id. A negative cosine between signatures counts as 0, where the even power would make it positive.
 """
 
-from fedduet.federation.settings import About
+from fedduet.federation.settings import About, Between
 from fedduet.methods.powder.method import Powder, Settings
 
 __all__ = ["ABOUT", "METHOD", "Settings"]
 
-ABOUT = About("Powder", features=True)
+ABOUT = About(
+    "Powder",
+    features=True,
+    open_vocabulary=True,
+    runs_tower=True,
+    search={"lr": Between(1e-5, 3e-2), "distillation_weight": Between(0.1, 10.0)},
+)
 METHOD = Powder

@@ -5,9 +5,9 @@ import io
 import matplotlib
 from matplotlib.figure import Figure
 
-from fedduet.paper.caption import backbone_name, comparable
+from fedduet.paper.caption import comparable, not_comparable
 from fedduet.paper.cells import fill
-from fedduet.paper.figures import curves, embedding, experts, inversions, tradeoff
+from fedduet.paper.figures import curves, embedding, experts, inversions, lines, tradeoff
 from fedduet.paper.figures.style import RC, Drawing
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output, Section
@@ -17,6 +17,7 @@ DRAWINGS = {
     "embedding": embedding.draw,
     "experts": experts.draw,
     "inversions": inversions.draw,
+    "lines": lines.draw,
     "tradeoff": tradeoff.draw,
 }
 
@@ -32,14 +33,15 @@ def draw(section: Section, results: Results) -> Drawing:
     with matplotlib.rc_context(RC):
         drawing = DRAWINGS[section.target.drawing]([c for c in cells if not c.missing], results)
         if not comparable(section):  # a figure travels without its caption
-            config = section.plan.config
-            note = f"Not comparable with the paper: preset {config.preset}, {backbone_name(config)}"
-            drawing.figure.suptitle(note, fontsize=7, color="#555555")
+            drawing.figure.set_label(not_comparable(section))
+            if section.plan.config.comparison_note == "caption":
+                drawing.figure.suptitle(not_comparable(section), fontsize=7, color="#555555")
     return drawing
 
 
 def saved(figure: Figure, kind: str, key: str = "") -> bytes:
     metadata = {"Keywords": f"fedduet {key}"} | ({"CreationDate": None} if kind == "pdf" else {})
+    metadata |= {"Subject": str(figure.get_label())} if figure.get_label() else {}
     with matplotlib.rc_context(RC):
         figure.savefig(content := io.BytesIO(), format=kind, dpi=160, metadata=metadata)
     return content.getvalue()

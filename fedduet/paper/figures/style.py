@@ -43,6 +43,7 @@ LOOKS = {
     "zeroshot": ("#000000", "x"),
     "local_only": ("#999999", "+"),
     "fed_ridge": ("#555555", "*"),
+    "fed_moments": ("#CC3311", "H"),
 }
 SPARE = ("#CC79A7", "#6699CC", "#EE99AA", "#997700", "#004488")
 
@@ -60,9 +61,9 @@ def look(spec: CellSpec) -> dict[str, Any]:
         "marker": marker,
         "markersize": 3.5,
         "linestyle": "--" if spec.reference else ":" if spec.arm.row in FULL_TUNING else "-",
-        "linewidth": 1.8 if spec.arm.ours else 1,
-        "zorder": 3 if spec.arm.ours else 2,
-        "label": spec.arm.label,
+        "linewidth": 1.8 if spec.arm.ours or spec.ours else 1,
+        "zorder": 3 if spec.arm.ours or spec.ours else 2,
+        "label": spec.arm.label + " (ours)" * spec.ours,
     }
 
 
@@ -73,9 +74,9 @@ def grouped(cells: Iterable[Cell], *axes: str) -> dict[str, list[Cell]]:
     return groups
 
 
-def band(axes: Axes, x: Sequence[float], cells: Sequence[Cell]) -> None:
+def band(axes: Axes, x: Sequence[float], cells: Sequence[Cell], **changes: Any) -> None:
     """One method's line, in a band of one standard deviation."""
-    style = look(cells[0].spec)
+    style = look(cells[0].spec) | changes
     mean, std = np.array([(cell.value, cell.std) for cell in cells]).T
     axes.plot(x, mean, **style)
     axes.fill_between(x, mean - std, mean + std, color=style["color"], alpha=0.15, linewidth=0)

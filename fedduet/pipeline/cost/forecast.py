@@ -24,24 +24,26 @@ class Forecast:
         self.jobs = [job for job in with_inputs(waiting) if not job.output(results).exists()]
         self.runs = [job for job in self.jobs if isinstance(job, Run)]
 
-    def needs(self) -> str:
-        """All but the time, which alone needs torch and the device."""
-        downloads = self._downloads()
+    def disk(self) -> dict[str, float]:
+        """Megabytes by kind."""
         data = [job for job in self.jobs if isinstance(job, Data) and not job.whole]
         features = [job for job in self.jobs if isinstance(job, Features)]
         inspected = sum("inspected" in run.traits for run in self.runs)
-        disk = {
-            "downloads": sum(downloads.values()),
+        return {
+            "downloads": sum(self._downloads().values()),
             "images": sum(sum(images(d)) * source_of(d).size.image_kb for d in data) / 1000,
             "features": sum(sum(images(job.data)) for job in features) * FEATURE_KB / 1000,
             "weights": WEIGHTS_MB * sum(isinstance(job, Weights) for job in self.jobs),
             "records": RECORD_MB * len(self.runs) + INSPECTION_MB * inspected,
         }
+
+    def needs(self) -> str:
+        """All but the time, which alone needs torch and the device."""
         return "\n".join(
             [
                 f"Runs: {len(self.runs)} to do, of {self.planned}",
-                _sizes("Downloads", downloads),
-                _sizes("Disk, with a backbone of ViT-B/16's size", disk),
+                _sizes("Downloads", self._downloads()),
+                _sizes("Disk, with a backbone of ViT-B/16's size", self.disk()),
             ]
         )
 

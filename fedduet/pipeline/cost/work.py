@@ -85,8 +85,17 @@ def task_classes(run: Run) -> float:
     return origin.size.classes / (1 if origin.stream == "domain" else run.partition.tasks)
 
 
+def is_light(job: Job) -> bool:
+    """Whether it is a run that reads cached features in place of running the image tower."""
+    if not (isinstance(job, Run) and job.features):
+        return False
+    return "runs_tower" not in job.traits and not job.settings.get("random_crop")
+
+
 def minutes(job: Job) -> int:
     seconds = 0.0
+    if isinstance(job, Run) and is_light(job):
+        return 5 + math.ceil(NOMINAL.seconds(job) / 600)
     if isinstance(job, Run):
         seconds = NOMINAL.seconds(job)
     elif isinstance(job, Data | Features):

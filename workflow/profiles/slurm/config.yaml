@@ -12,8 +12,25 @@ slurm-requeue: true
 # sacct hangs on cancelled jobs, and where accounting is off.
 slurm-status-command: squeue
 
-# Your site's partition and account. Each rule asks for its own GPU, time and memory.
-default-resources:
-  # slurm_partition: gpu
+# So many runs that read cached features share one job, and take turns on its one GPU.
+group-components:
+  cached: 10
+resources:
+  gpu: 1
+
+# Your site. Each rule asks for its own time and memory; `time_limit` in config.yaml caps the time.
+default-resources: # for all jobs, and so for those that need no GPU
+  # slurm_partition: cpu
   # slurm_account: my_project
   mem_mb: 8000
+set-resources:
+  train: &on_a_gpu
+    # slurm_partition: gpu
+    # qos: normal
+    # gpu_model: a100
+    # At a site that wants --gres in place of --gpus:
+    # gres: "'gpu:a100:1'"
+    # gpu: 0
+    nodes: 1
+  features: *on_a_gpu
+  invert: *on_a_gpu

@@ -1,0 +1,129 @@
+"""`fedduet doctor`: what would go wrong on this machine, in a form fit for a bug report."""
+
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fedduet.backbone.device import cards, choose_device, device_name
+from fedduet.config import read_yaml
+from fedduet.core.errors import UserError
+from fedduet.paper.output import Output
+from fedduet.pipeline.cost.forecast import Forecast, size_text
+from fedduet.pipeline.plan import Plan
+from fedduet.testing.rehearsal import Rehearsal
+
+PACKAGES = ("fedduet", "torch", "open_clip_torch", "snakemake", "snakemake-executor-plugin-slurm")
+SCRATCH_MB = 1000
+
+
+class Finding(NamedTuple):
+    state: str
+    """ok, note or FAULT."""
+    subject: str
+    text: str
+
+
+def examine(plan: Plan, profile: Path) -> None:
+    faults = []
+    for findings in (_software(), _computing(plan), _disk(plan), _cluster(plan, profile)):
+        for state, subject, text in findings:
+            print(f"{state:6}{subject:18}{text}", flush=True)
+            faults += [subject] * (state == "FAULT")
+    if faults:
+        raise UserError(f"the doctor found faults in: {', '.join(dict.fromkeys(faults))}.")
+    print("No fault found.")
+
+
+def _software() -> Iterator[Finding]:
+    system = f"{platform.platform()}, Python {platform.python_version()}, {os.cpu_count()} cores"
+    yield Finding("ok", "system", system)
+    yield Finding("ok", "packages", ", ".join(f"{name} {version(name)}" for name in PACKAGES))
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs alone"
+    yield Finding("ok", "torch's build", " ".join([build, *torch.cuda.get_arch_list()]))
+    yield Finding("ok", "GPUs, driver", "; ".join(cards()) or "none")
+
+
+def _computing(plan: Plan) -> Iterator[Finding]:
+    config = plan.config
+    try:
+        device = choose_device(config.compute())
+    except UserError as error:
+        yield Finding("FAULT", "device", str(error))
+        return
+    with config.compute().thread_limit(), tempfile.TemporaryDirectory() as folder:
+        rehearsal = Rehearsal(Path(folder), device, config.mixed_precision, config.compile)
+        yield Finding("ok", "device", f"{device_name(device)}, {rehearsal.precision}")
+        for method in plan.methods.names:
+            try:
+                gap = rehearsal.gap(method, plan.methods.user_code(method))
+            except Exception as error:
+                yield Finding("FAULT", method, f"{type(error).__name__}: {error}")
+            else:
+                text = f"logits differ from float32 on the CPU by {gap:.2%} of their size"
+                yield Finding("ok" if gap <= rehearsal.tolerance else "FAULT", method, text)
+
+
+def _disk(plan: Plan) -> Iterator[Finding]:
+    needed = sum(Forecast(list(Output(plan, "report").jobs.values()), plan.results).disk().values())
+    places = {
+        "store": (plan.results / "store", needed, "all targets need"),
+        "$TMPDIR": (
+            Path(os.getenv("TMPDIR") or tempfile.gettempdir()),
+            SCRATCH_MB,
+            "a job may need",
+        ),
+    }
+    for subject, (folder, megabytes, purpose) in places.items():
+        try:
+            if subject == "store":
+                folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            yield Finding("FAULT", subject, f"cannot write in {folder}: {error.strerror}")
+        else:
+            free = shutil.disk_usage(folder).free / 1e6
+            text = f"{size_text(free)} free in {folder}; {purpose} {size_text(megabytes)}"
+            yield Finding("ok" if free >= megabytes else "FAULT", subject, text)
+
+
+def _cluster(plan: Plan, profile: Path) -> Iterator[Finding]:
+    """SLURM judges each kind of request itself, and queues nothing."""
+    if not shutil.which("sbatch"):
+        yield Finding("note", "SLURM", "there is no sbatch, so the profile is not checked")
+        return
+    if subprocess.run(["sinfo", "--version"], capture_output=True).returncode:
+        yield Finding("note", "SLURM", "it is not set up here, so the profile is not checked")
+        return
+    keys = read_yaml(profile / "config.yaml")
+    default, by_rule = (_mapping(keys.get(key)) for key in ("default-resources", "set-resources"))
+    on_gpu = {"gpu": int(plan.config.device != "cpu")} | _mapping(by_rule.get("train"))
+    for subject, resources in (("SLURM, CPU jobs", default), ("SLURM, training", default | on_gpu)):
+        options = [f"--time={plan.config.time_limit}", *_sbatch_options(resources)]
+        command = ["sbatch", "--test-only", *options, "--wrap=true"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        refusal = f": {' '.join(done.stderr.split())}. See time_limit, and {profile}/config.yaml"
+        state = "FAULT" if done.returncode else "ok"
+        yield Finding(state, subject, " ".join(options) + refusal * bool(done.returncode))
+
+
+def _mapping(entries: Any) -> dict[str, Any]:
+    """A profile may also list NAME=VALUE."""
+    if isinstance(entries, list):
+        return dict(str(entry).partition("=")[::2] for entry in entries)
+    return dict(entries or {})
+
+
+def _sbatch_options(resources: dict[str, Any]) -> Iterator[str]:
+    for name in ("slurm_partition", "slurm_account", "qos", "gres", "constraint"):
+        if name in resources:
+            yield f"--{name.removeprefix('slurm_')}={str(resources[name]).strip(chr(39))}"
+    if gpus := resources.get("gpu"):
+        yield "--gpus=" + ":".join(map(str, filter(None, [resources.get("gpu_model"), gpus])))

@@ -1,0 +1,73 @@
+"""All finished runs of a results folder or a bundle as one table, whatever planned them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedduet.core.errors import UserError, unknown
+from fedduet.paper.measures import METRICS, Stored
+from fedduet.runs.bundle import RUNS
+
+SCORES = ("avg_acc", "last_acc", "forgetting", "retained_acc", "traffic_mb")
+COLUMNS = (
+    "method", "dataset", "partition", "tasks", "seed", "clients", "backbone", "settings", *SCORES,
+    "seconds", "trained_parameters", "scored_on", "n_train", "n_test", "tasks_learned",
+    "class_order", "initial_classes", "template", "evaluation", "diverged", "key", "code", "date",
+    "device", "precision", "imported", "path",
+)  # fmt: skip
+
+
+def read(results: Path) -> pd.DataFrame:
+    if not results.is_dir():
+        raise UserError(f"there is no folder {results}.")
+    rows = [_row(Stored(None, path)) for path in sorted(results.glob(RUNS))]
+    return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"trained_parameters": "Int64"})
+
+
+def where(runs: pd.DataFrame, wanted: Mapping[str, str]) -> pd.DataFrame:
+    """The rows in which each column or setting has one of the values, given as `a,b`."""
+    settings = {name for entry in runs["settings"] for name in entry}
+    for name, text in wanted.items():
+        if name not in COLUMNS and name not in settings:
+            raise UserError(unknown("column or setting", name, {*COLUMNS, *settings}))
+        values = runs[name] if name in COLUMNS else [s.get(name, "") for s in runs["settings"]]
+        accepted = set(map(_comparable, [text, *text.split(",")]))
+        runs = runs.loc[[_comparable(value) in accepted for value in values]]
+    return runs
+
+
+def _comparable(value: Any) -> float | str:
+    try:
+        return float(str(value))
+    except ValueError:
+        return str(value).lower()
+
+
+def _row(stored: Stored) -> dict[str, Any]:
+    record = stored.record
+    run, split, used = record.run, record.run["partition"], record.environment
+    weights, source = run["weights"].get("whole", run["weights"]), used.get("source", {})
+    diverged = "diverged" in record.data
+    return {
+        **{name: run.get(name) for name in ("method", "settings", "evaluation")},
+        **{n: split.get(n) for n in ("tasks", "seed", "clients", "class_order", "initial_classes")},
+        **{name: METRICS[name].read(stored, None) for name in (() if diverged else SCORES)},
+        **{name: record.data[name] for name in ("n_train", "n_test")},
+        **{name: used[name] for name in ("device", "precision")},
+        "dataset": run["data"]["name"],
+        "partition": split["scheme"],
+        "backbone": weights.get("source", "demo") + ", pruned" * ("whole" in run["weights"]),
+        "seconds": sum(record.seconds.values()),
+        "trained_parameters": record.memory.get("trained_parameters"),
+        "scored_on": "validation" if run["data"].get("validation") else "test",
+        "tasks_learned": len(record.data["classes_seen"]),
+        "template": " | ".join(run.get("template", ())),
+        "diverged": diverged,
+        "key": record.key,
+        "code": source.get("fingerprint", "")[:16],
+        "date": source.get("date"),
+        "imported": stored.imported,
+        "path": stored.path,
+    }

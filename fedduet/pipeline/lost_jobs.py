@@ -1,0 +1,59 @@
+"""Ending the SLURM plugin's wait for jobs that will never be heard of again.
+
+Under `squeue`, its version 2.8 waits for ever on a job that SLURM has forgotten (after MinJobAge),
+and so also on one that was preempted and not queued again. This wraps its check of the jobs.
+"""
+
+import subprocess
+from collections.abc import AsyncIterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+LOST = ("PREEMPTED", None)
+
+
+@cache
+def watch_for_lost_jobs() -> None:
+    from snakemake_executor_plugin_slurm import Executor
+
+    plain = Executor.check_active_jobs
+    before: dict[str, str | None] = {}
+
+    async def check_active_jobs(executor: Any, active_jobs: list[Any]) -> AsyncIterator[Any]:
+        waiting = [job async for job in plain(executor, active_jobs)]
+        asks_squeue = waiting and executor.get_status_command() == "squeue"
+        states = _states(executor.run_uuid) if asks_squeue else None
+        for job in waiting:
+            number = job.external_jobid
+            state = "unknown" if states is None else states.get(number)
+            # Twice in a row, since a job passes through such states on its way back to the queue.
+            lost, before[number] = state in LOST and before.get(number, "") == state, state
+            if not lost or (state and _requeue(number)):
+                yield job
+            elif all(Path(output).exists() for output in job.job.output):
+                executor.report_job_success(job)
+            else:
+                fate = "was preempted" if state else "is no longer known to SLURM"
+                executor.report_job_error(job, msg=f"SLURM job {number} {fate}, unfinished. ")
+
+    Executor.check_active_jobs = check_active_jobs
+
+
+def _states(name: str) -> dict[str, str] | None:
+    """None if SLURM does not answer."""
+    command = [
+        "squeue",
+        "--noheader",
+        "--array",
+        "--states=all",
+        f"--name={name}",
+        "--format=%i %T",
+    ]
+    listed = subprocess.run(command, capture_output=True, text=True, check=False)
+    return None if listed.returncode else dict(map(str.split, listed.stdout.splitlines()))
+
+
+def _requeue(number: str) -> bool:
+    """A preempted job then costs no retry."""
+    return not subprocess.run(["scontrol", "requeue", number], capture_output=True).returncode
