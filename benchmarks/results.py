@@ -36,7 +36,9 @@ def read_runs(bundle: Path) -> pd.DataFrame:
         variant = run.row.split(";")[0]
         row = run.method + f":{variant}" * (variant in ("released", "linear"))
         remarks = [f'"{text}"' for text in run.template]
-        if run.settings != plans["paper"].settings(row).model_dump(mode="json"):
+        if epsilon := run.settings.get("epsilon"):
+            remarks.append(f"ε={epsilon:g}")
+        elif run.settings != plans["paper"].settings(row).model_dump(mode="json"):
             original = run.settings == plans["original"].settings(row).model_dump(mode="json")
             remarks.append("own optimiser" if original else "the preset's settings")
         data, split = record.data, run.partition

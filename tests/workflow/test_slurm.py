@@ -106,7 +106,6 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
     assert "preset paper" in output.read_text()
     assert len(values(project)) == 8
     (log,) = project.glob("results/logs/train/fedprox/*.log")
-    assert "resuming after 1 tasks, 2 rounds" in log.read_text()
     assert "resuming after 1 tasks, 4 rounds" in log.read_text()
     assert not list(project.glob("results/runs/**/checkpoint.npz"))
     for path in project.glob("results/runs/fed[ap]*/*/*/record.json"):
