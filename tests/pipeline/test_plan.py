@@ -12,9 +12,11 @@ from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
 from fedduet.federation.settings import MethodSettings
 from fedduet.paper.output import Output
-from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES
+from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES, RIVALS
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import method_names
+
+IN_TABLES = set(method_names()) - set(RIVALS)
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def test_the_paper_preset_plans_the_whole_grid_once(tmp_path):
     assert (
         sum(counts[method] for method in FULL_TUNING + PEFT) == 432 + 36
     )  # with the released code
-    assert [counts[method] for method in REFERENCES] == [36] * 3
+    assert [counts[method] for method in REFERENCES] == [36] * 4
     assert table16.keys() < table1.keys()
 
 
@@ -70,10 +72,10 @@ def test_a_variant_stands_between_the_preset_and_its_own_settings(tmp_path):
     ("change", "repeated"),
     [
         ({"settings": {"fedprox": {"mu": 0.123}}}, {"fedprox"}),
-        ({"rounds": 7}, set(method_names()) - {"zeroshot", "fed_ridge", "fed_moments"}),
-        ({"train_per_class": 3}, set(method_names())),
+        ({"rounds": 7}, IN_TABLES - {"zeroshot", "fed_ridge", "fed_moments"}),
+        ({"train_per_class": 3}, IN_TABLES),
         ({"mixed_precision": "always"}, set()),
-        ({"mixed_precision": "false"}, set(method_names())),
+        ({"mixed_precision": "false"}, IN_TABLES),
         ({"mixed_precision": "true"}, set()),
         ({"threads": 3, "device": "auto", "seeds": ["42", "1"], "tasks": "5"}, set()),
     ],
