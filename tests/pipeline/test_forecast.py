@@ -40,7 +40,7 @@ def test_what_is_there_already_is_not_counted(tmp_path):
     assert "CIFAR-100" not in text
 
     fakes.finish(Output(Plan({"methods": "zeroshot"}, tmp_path), "table1"))
-    assert needs(tmp_path, "table1").startswith("Runs: 30 to do, of 32\nDownloads: none")
+    assert needs(tmp_path, "table1").startswith("Runs: 32 to do, of 34\nDownloads: none")
 
 
 def test_a_runs_time_by_hand(tmp_path):
@@ -61,7 +61,8 @@ def test_every_method_can_be_timed(method, tiny_folder, tmp_path):
     run = plan.run(method, "digits", "iid", 10, 0)
     pace = Stopwatch([run]).pace([run])
     assert min(pace) >= 0
-    assert (pace.step > 0) == ("lr" in run.settings)
+    # The second task is timed, and STSA takes its steps in the first.
+    assert (pace.step > 0) == ("lr" in run.settings and method != "stsa")
     assert pace.private_bytes > 0 or not declaration(method).about.personal
 
 
