@@ -3,14 +3,13 @@
 import ctypes
 import os
 import resource
-import shutil
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from fedduet.core import nvidia
 from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import UserError
 
@@ -42,12 +41,7 @@ def choose_device(compute: Compute = AUTO) -> torch.device:
 
 def cards() -> list[str]:
     """The name and driver version of each GPU, as the driver itself lists them."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    if hidden or not shutil.which("nvidia-smi"):
-        return []
-    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    listed = subprocess.run(command, capture_output=True, text=True, check=False)
-    return [] if listed.returncode else listed.stdout.splitlines()
+    return [] if nvidia.allowed() == [] else nvidia.query("name,driver_version")
 
 
 def _unusable(reason: str) -> UserError:

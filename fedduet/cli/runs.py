@@ -21,7 +21,7 @@ def listing(results: Path, filters: Sequence[str], columns: Sequence[str], csv: 
         raise UserError(f"a filter is NAME=VALUE, as in method=fedclip, not {wrong[0]!r}.")
     runs = run_table.read(results)
     for name, _, value in (text.partition("=") for text in filters):
-        runs = run_table.where(runs, {name: value}) if len(runs) else runs
+        runs = run_table.where(runs, name, value) if len(runs) else runs
     if not len(runs) and not csv:
         return b"There is no such finished run.\n"
     settings = pd.DataFrame(list(runs["settings"]), runs.index)

@@ -18,7 +18,7 @@ import yaml
 
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
-from fedduet.plugins.own_methods import name_of
+from fedduet.plugins.own_methods import name_of, place_of
 from fedduet.plugins.registry import Methods
 from fedduet.testing import archives
 
@@ -67,10 +67,15 @@ class Bench:
         (presets := folder / "workflow" / "presets").mkdir(parents=True)
         (presets / "tiny.yaml").write_text(yaml.dump(PRESET))
         archives.own_data(folder)
-        for write in (archives.cifar100, archives.tiny_imagenet, archives.domainnet):
+        for write in (
+            archives.cifar100,
+            archives.tiny_imagenet,
+            archives.domainnet,
+            archives.fine_grained,
+            archives.imagenet_r,
+            archives.cub200,
+        ):
             write(folder / "archives")
-        for more in (archives.fine_grained, archives.imagenet_r, archives.cub200):
-            more(folder / "archives")
 
     def saved(self, path: Path) -> Version:
         root = self._unpack(path.read_bytes())
@@ -109,10 +114,7 @@ class Bench:
         request |= {"out": str(out), "own_methods": list(map(str, version.own_methods))}
         (out / "request.json").write_text(json.dumps(request))
         # The user's other modules, as that version has them, come before those on the path.
-        paths = [
-            version.root,
-            *(path.parents[path.stem == "__init__"] for path in version.own_methods),
-        ]
+        paths = [version.root, *(place_of(path).parent for path in version.own_methods)]
         paths += [
             Path.cwd(),
             *(Path(p).absolute() for p in os.getenv("PYTHONPATH", "").split(os.pathsep) if p),

@@ -2,7 +2,7 @@
 
 Once a task, each client sends Σxxᵀ and each class's Σx, and the server solves for a classifier.
 Sums add over clients and tasks, so it is the pooled solution under any partition, and nothing is
-forgotten. docs/fed-moments.md has the credits, the ablation and the proof of the privacy guarantee.
+forgotten. docs/fed-moments.md has the credits and the proof of the privacy guarantee.
 """
 
 from dataclasses import replace

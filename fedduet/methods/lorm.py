@@ -74,7 +74,7 @@ def regmean(weights: Sequence[Tensor], grams: Sequence[Tensor]) -> Tensor:
 
 
 class Lorm(Method[Settings]):
-    """The server has the task's `lora/…` and `head/…`, and the sums `past/…` over all tasks."""
+    """The server has the task's `lora/…`, the whole `classifier/…`, and the sums `past/…`."""
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)

@@ -1,6 +1,5 @@
 """All finished runs of a results folder or a bundle as one table, whatever planned them."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +25,14 @@ def read(results: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"trained_parameters": "Int64"})
 
 
-def where(runs: pd.DataFrame, wanted: Mapping[str, str]) -> pd.DataFrame:
-    """The rows in which each column or setting has one of the values, given as `a,b`."""
-    settings = {name for entry in runs["settings"] for name in entry}
-    for name, text in wanted.items():
-        if name not in COLUMNS and name not in settings:
-            raise UserError(unknown("column or setting", name, {*COLUMNS, *settings}))
-        values = runs[name] if name in COLUMNS else [s.get(name, "") for s in runs["settings"]]
-        accepted = set(map(_comparable, [text, *text.split(",")]))
-        runs = runs.loc[[_comparable(value) in accepted for value in values]]
-    return runs
+def where(runs: pd.DataFrame, name: str, text: str) -> pd.DataFrame:
+    """The rows in which a column or setting has one of the values, given as `a,b`."""
+    settings = {setting for entry in runs["settings"] for setting in entry}
+    if name not in COLUMNS and name not in settings:
+        raise UserError(unknown("column or setting", name, {*COLUMNS, *settings}))
+    values = runs[name] if name in COLUMNS else [s.get(name, "") for s in runs["settings"]]
+    accepted = set(map(_comparable, [text, *text.split(",")]))
+    return runs.loc[[_comparable(value) in accepted for value in values]]
 
 
 def _comparable(value: Any) -> float | str:

@@ -3,29 +3,22 @@
 import fcntl
 import logging
 import os
-import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 from urllib.parse import quote
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+from fedduet.core import nvidia
+
+VISIBLE = nvidia.VISIBLE
 
 
 def visible() -> list[str]:
     """The NVIDIA GPUs that this process may use."""
-    if VISIBLE in os.environ:
-        names = (name.strip() for name in os.environ[VISIBLE].split(","))
-        return list(takewhile(lambda name: name not in ("", "-1", "NoDevFiles"), names))
-    if not shutil.which("nvidia-smi"):
-        return []
-    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    listed = subprocess.run(command, capture_output=True, text=True, check=False)
-    return [] if listed.returncode else listed.stdout.split()
+    names = nvidia.allowed()
+    return nvidia.query("index") if names is None else names
 
 
 @contextmanager

@@ -34,10 +34,10 @@ def method_files(paths: Iterable[Path]) -> dict[str, Path]:
 
 
 def name_of(path: Path) -> str:
-    return slug(_place(path).stem)
+    return slug(place_of(path).stem)
 
 
-def _place(path: Path) -> Path:
+def place_of(path: Path) -> Path:
     """A method's file, or its package's folder."""
     return path.parent if path.stem == "__init__" else path
 
@@ -51,14 +51,14 @@ def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     on_path = [Path(entry).absolute() for entry in sys.path]
     on_path = [folder for folder in on_path if not any(map(folder.is_relative_to, installed))]
-    folders = [_place(path).parent for path in (files[method], *files.values())]
+    folders = [place_of(path).parent for path in (files[method], *files.values())]
     folders += [Path.cwd(), *on_path]
     methods = {f"{METHODS}.{name}": path for name, path in files.items()}
 
     def find(name: str) -> Path | None:
         parts = name.split(".")
         if parts[3:] and (top := methods.get(".".join(parts[:3]))):  # within a method's package
-            bases = [_place(top).joinpath(*parts[3:])]
+            bases = [place_of(top).joinpath(*parts[3:])]
         elif parts[0] in ("fedduet", *sys.stdlib_module_names):
             return methods.get(name)
         else:

@@ -23,7 +23,7 @@ from fedduet.pipeline.plan import Plan
 from fedduet.runs.jobs import Run
 from fedduet.testing.world import ARCHITECTURE
 
-PAPER_RUNS = 1107
+PAPER_RUNS = 984 + 36 + 3 + 3 + 12 + 6 + 3 + 60  # the last are those of fed_moments
 """With the released code in Tables 1, 2, 8 and 9 and Figure 4, and the first task of Table 19."""
 
 

@@ -94,10 +94,10 @@ def is_light(job: Job) -> bool:
 
 def minutes(job: Job) -> int:
     seconds = 0.0
-    if isinstance(job, Run) and is_light(job):
-        return 5 + math.ceil(NOMINAL.seconds(job) / 600)
     if isinstance(job, Run):
         seconds = NOMINAL.seconds(job)
+        if is_light(job):
+            return 5 + math.ceil(seconds / 600)
     elif isinstance(job, Data | Features):
         seconds = NOMINAL.prediction * sum(images(job if isinstance(job, Data) else job.data))
     return 30 + math.ceil(seconds / 60)
