@@ -50,6 +50,8 @@ def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
     """
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     on_path = [Path(entry).absolute() for entry in sys.path]
+    # Another environment's too, which a .pth file or a cluster's modules put on the path.
+    installed += [str(p) for p in on_path if p.name in ("site-packages", "dist-packages")]
     on_path = [folder for folder in on_path if not any(map(folder.is_relative_to, installed))]
     folders = [place_of(path).parent for path in (files[method], *files.values())]
     folders += [Path.cwd(), *on_path]
