@@ -96,6 +96,11 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
             assert grid.poll() is None, output.read_text()
             slurm("scancel", (project / "waiting").read_text())
             wait_for(lambda: (project / "again").exists() or grid.poll() is not None)
+            (log,) = project.glob("results/logs/train/fedprox/*.log")  # each job starts it anew
+            assert "resuming after 1 tasks, 2 rounds" in log.read_text()
+            # The others finish first, so that one job alone is preempted.
+            wait_for(lambda: len(list(project.glob("results/runs/*/*/*/record.json"))) == 3)
+            wait_for(lambda: len(slurm("squeue", "--noheader").splitlines()) == 1)
             slurm(
                 "sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true"
             )
@@ -105,7 +110,6 @@ def test_a_small_table_through_the_profile(inside, tmp_path, tiny_folder):
 
     assert "preset paper" in output.read_text()
     assert len(values(project)) == 8
-    (log,) = project.glob("results/logs/train/fedprox/*.log")
     assert "resuming after 1 tasks, 4 rounds" in log.read_text()
     assert not list(project.glob("results/runs/**/checkpoint.npz"))
     for path in project.glob("results/runs/fed[ap]*/*/*/record.json"):
