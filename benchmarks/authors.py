@@ -122,13 +122,19 @@ def watched(code: Any, ours: Ours, trace: Trace) -> type:
     return Trainer
 
 
-def theirs(checkout: Path, ours: Ours) -> Trace:
+def import_theirs(checkout: Path) -> Any:
+    if not (checkout / "cil" / "continual_clip" / "FedDuet.py").is_file():
+        sys.exit(f"{checkout} has no cil/continual_clip/FedDuet.py.")
     sys.path.insert(0, str(checkout / "cil"))
     sys.modules.setdefault("omegaconf", MagicMock())  # only their configuration files need it
     # Their __init__.py imports a file that they did not release, so it is passed over.
     package = sys.modules.setdefault("continual_clip", ModuleType("continual_clip"))
     package.__path__ = [str(checkout / "cil" / "continual_clip")]
-    code, trace = import_module("continual_clip.FedDuet"), Trace()
+    return import_module("continual_clip.FedDuet")
+
+
+def theirs(code: Any, ours: Ours) -> Trace:
+    trace = Trace()
     config = SimpleNamespace(
         **{"lr": 3e-4, "num_experts": 8, "top_k": 2, "client_epochs": 1, "device": "cpu"},
         **{"com": SETTINGS.rounds, "batch_size": SETTINGS.batch_size, "num_clients": len(SHARDS)},
@@ -189,10 +195,8 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--save", type=Path, metavar="FILE", help="write their values for a test")
     options = parser.parse_args()
-    if not (options.checkout / "cil" / "continual_clip" / "FedDuet.py").is_file():
-        sys.exit(f"{options.checkout} has no cil/continual_clip/FedDuet.py.")
-    ours = Ours()
-    reference = theirs(options.checkout, ours)
+    code, ours = import_theirs(options.checkout), Ours()
+    reference = theirs(code, ours)
     if set(reference) != set(ours.trace):
         sys.exit(f"The two sides took other steps: {sorted(set(reference) ^ set(ours.trace))[:3]}")
     gaps = defaultdict(list)

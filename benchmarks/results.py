@@ -25,10 +25,12 @@ from fedduet.runs.record import Record
 PICTURE = ROOT / "docs" / "results.png"
 BY_ROUND = {"i2t_r1": "20", "alignment": "19", "positive_sim": "19", "negative_sim": "19"}
 """Metrics, with the tables that print them."""
+TRAFFIC_AT = "IID, T=10"
+REFERENCES = ("zeroshot", "fed_ridge", "fed_moments")
 
 
 def read_runs(bundle: Path) -> pd.DataFrame:
-    """A row for each run, with the largest training sets first."""
+    """A row for each run: the paper's backbone first, and then the largest training sets."""
     plans = {name: Plan({"preset": "paper", "optimisers": name}) for name in ("paper", "original")}
     rows = []
     for path in sorted(bundle.glob(RUNS)):
@@ -36,19 +38,28 @@ def read_runs(bundle: Path) -> pd.DataFrame:
         variant = run.row.split(";")[0]
         row = run.method + f":{variant}" * (variant in ("released", "linear"))
         remarks = [f'"{text}"' for text in run.template]
-        if epsilon := run.settings.get("epsilon"):
+        usual = plans["paper"].settings(row).model_dump(mode="json")
+        changed = {name: v for name, v in run.settings.items() if v != usual[name]}
+        if epsilon := changed.get("epsilon"):
             remarks.append(f"ε={epsilon:g}")
-        elif run.settings != plans["paper"].settings(row).model_dump(mode="json"):
+        elif run.method == "fed_moments":
+            remarks += [f"`{name}: {yaml_text(value)}`" for name, value in changed.items()]
+        elif changed:
             original = run.settings == plans["original"].settings(row).model_dump(mode="json")
             remarks.append("own optimiser" if original else "the preset's settings")
         data, split = record.data, run.partition
         scheme = "IID" if split.scheme == "iid" else split.scheme.replace("beta", "β=")
-        study = (
-            f"{record.run['weights']['source']}, {data['label']}, {data['n_train']:,} training and "
+        backbone, scored = (
+            record.run["weights"]["source"],
+            "validation" if run.data.validation else "test",
         )
+        images = f"{data['n_train']:,} training and {data['n_test']:,} {scored} images"
         rows.append(
             {
-                "study": f"{study}{data['n_test']:,} test images",
+                "study": f"{backbone}, {data['label']}, {images}",
+                "backbone": backbone,
+                "as printed": backbone == plans["paper"].config.backbone,
+                "trial": run.method == "fed_moments" and bool(changed) and not epsilon,
                 "images": data["n_train"],
                 "row": row,
                 "Method": ", ".join([row_label(row), *remarks]),
@@ -59,19 +70,31 @@ def read_runs(bundle: Path) -> pd.DataFrame:
             }
         )
     return pd.DataFrame(rows).sort_values(
-        ["images", "place"], ascending=[False, True], kind="stable"
+        ["as printed", "images", "place"], ascending=[False, False, True], kind="stable"
     )
 
 
+def yaml_text(value: Any) -> str:
+    return f"[{', '.join(value)}]" if isinstance(value, list) else str(value).removesuffix(".0")
+
+
+def accuracy(runs: pd.DataFrame) -> str:
+    """Avg / Last, as means over the seeds."""
+    values = [
+        [METRICS[m].read(run, None) for m in ("avg_acc", "last_acc")] for run in runs["stored"]
+    ]
+    return "{:.2f} / {:.2f}".format(*pd.DataFrame(values).mean())
+
+
 def accuracy_table(runs: pd.DataFrame) -> str:
-    """Avg / Last as means over the seeds, and below them what the paper prints."""
-    cells = []
-    for (label, setting), group in runs.groupby(["Method", "setting"], sort=False):
-        values = [
-            [METRICS[m].read(run, None) for m in ("avg_acc", "last_acc")] for run in group["stored"]
-        ]
-        cells.append((label, setting, "{:.2f} / {:.2f}".format(*pd.DataFrame(values).mean())))
-    for setting, group in runs.groupby("setting", sort=False):
+    """Accuracy, the traffic at IID and T=10, and on the paper's backbone what the paper prints."""
+    groups = list(runs.groupby(["Method", "setting"], sort=False))
+    cells = [(label, setting, accuracy(group)) for (label, setting), group in groups]
+    for (label, setting), group in groups:
+        if setting == TRAFFIC_AT:
+            megabytes = METRICS["traffic_mb"].read(group["stored"].iloc[0], None)
+            cells.append((label, f"MB sent at {setting}", f"{megabytes:,.0f}"))
+    for setting, group in runs[runs["as printed"]].groupby("setting", sort=False):
         run = group["stored"].iloc[0].job
         for method in dict.fromkeys([*(stored.job.method for stored in runs["stored"]), "fedduet"]):
             place = "1", run.data.name, run.partition.scheme, str(run.partition.tasks), method, ""
@@ -123,12 +146,28 @@ def provenance(runs: pd.DataFrame) -> str:
     return f"{runs['study'].iloc[0]}: {scale}. Seed {seeds}; {devices}, {precisions}."
 
 
+def is_brief(study: pd.DataFrame) -> bool:
+    """Whether it is the three references in one setting, and so needs one line."""
+    return sorted(study["Method"]) == sorted(map(row_label, REFERENCES))
+
+
 def sections(runs: pd.DataFrame) -> Iterator[str]:
     for _, study in runs.groupby("study", sort=False):
-        whole, cut = study[study["whole"]], study[~study["whole"]]
-        tables = [accuracy_table(whole)] if len(whole) else []
-        tables += [round_table(cut)] if len(cut) else []
-        yield "\n".join([provenance(study) + "\n", *tables])
+        if not is_brief(study):
+            whole, cut = study[study["whole"]], study[~study["whole"]]
+            tables = [accuracy_table(whole)] if len(whole) else []
+            tables += [round_table(cut)] if len(cut) else []
+            yield "\n".join([provenance(study) + "\n", *tables])
+
+
+def brief_table(runs: pd.DataFrame) -> str:
+    lines = [
+        {"Study": f"{name}; {study['setting'].iloc[0]}"}
+        | {row_label(row): accuracy(study[study["row"] == row]) for row in REFERENCES}
+        for name, study in runs.groupby("study", sort=False)
+        if is_brief(study)
+    ]
+    return markdown(pd.DataFrame(lines)) if lines else ""
 
 
 def curves(runs: pd.DataFrame) -> pd.DataFrame:
@@ -160,8 +199,12 @@ def picture(runs: pd.DataFrame) -> bytes:
 
 def pages(runs: pd.DataFrame) -> dict[Path, str]:
     """Each page with the text between its two marks made anew."""
-    texts = list(sections(runs))
-    blocks = {ROOT / "README.md": texts[0], ROOT / "docs" / "results.md": "\n".join(texts)}
+    largest = runs["study"].isin(runs.groupby("backbone")["study"].first())
+    headline = sections(runs[largest & ~runs["trial"]])
+    blocks = {
+        ROOT / "README.md": "\n".join(headline),
+        ROOT / "docs" / "results.md": "\n".join([*sections(runs), brief_table(runs)]),
+    }
     filled = {}
     for path, block in blocks.items():
         before, _, after = path.read_text("utf-8").split("<!-- measured -->\n")

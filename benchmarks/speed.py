@@ -1,6 +1,7 @@
-"""Our Fed-Duet and FedCLIP against plain ones, at ViT-B/16 size with random weights.
+"""Our Fed-Duet and FedCLIP against others, at ViT-B/16 size with random weights.
 
-./run python benchmarks/speed.py writes results/benchmark.csv, in seconds and MiB.
+./run python benchmarks/speed.py writes results/benchmark.csv, in seconds and MiB. Fed-Duet's rival
+is the authors' code if `--authors` names a checkout of it, and otherwise that in plain.py.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import plain
+from benchmarks import plain, side_by_side
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, device_name, peak_memory, reset_peak_memory
 from fedduet.core.files import write_text
@@ -116,6 +117,7 @@ class Bench:
                 optimiser.step()
                 optimiser.zero_grad()
         theirs["step"] /= self.steps
+        theirs["test"] = theirs["step"]  # the adapter's share of a step is negligible
         self.images.features("image")
         *_, last, _ = timed_run.learn(task)
         fill, step = self.caching["features"] / self.steps, last["steps"] / self.steps
@@ -149,9 +151,19 @@ def whole_task(times: Seconds, classes: int) -> float:
 
 def fedclip_task(times: Seconds) -> float:
     train, test = (count / BATCH for count in FIRST_TASK[20])
-    return (train + test) * times["fill"] + ROUNDS * (
-        train * times["step"] + CLIENTS * times["round"]
-    )
+    rounds = ROUNDS * (train * times["step"] + CLIENTS * times["round"])
+    return (train + test) * times["fill"] + rounds + test * times["test"]
+
+
+def fedclip_rows(architecture: str, steps: int, repeats: int) -> Iterator[list[str]]:
+    """In the columns of `side_by_side.compare`."""
+    pairs = []
+    for _ in range(repeats):
+        with bench(architecture, steps) as side:
+            pairs.append([fedclip_task(times) for times in side.fedclip(20)])
+    theirs, ours = map(median, zip(*pairs, strict=True))
+    for name, seconds in (("plain", theirs), ("fedclip", ours)):
+        yield ["FedCLIP's task", name, f"{seconds:.0f}", "s", f"{theirs / seconds:.2f}", "", ""]
 
 
 def memory(architecture: str, ours: bool) -> float:
@@ -208,9 +220,19 @@ def main() -> None:
     parser.add_argument("--architecture", default="ViT-B-16-quickgelu")
     parser.add_argument("--steps", type=int, help="in a timing; by default 1, and 20 on a GPU")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--authors", type=Path, metavar="CHECKOUT", help="their code at 6f1f255")
     parser.add_argument("--output", type=Path, default=Path("results/benchmark.csv"))
     options, device = parser.parse_args(), choose_device()
     print(f"{device_name(device)}, {os.cpu_count()} cores, torch {torch.__version__}")
+    steps = options.steps or (1 if device.type == "cpu" else 20)
+    if options.authors:
+        header, *lines = side_by_side.compare(
+            options.authors, options.architecture, options.repeats
+        )
+        lines += fedclip_rows(options.architecture, steps, options.repeats)
+        write_text(options.output, table := as_csv(header, lines).decode())
+        print(table, end="")
+        return
 
     # First, since a new process inherits its parent's peak. With this, glibc returns freed tensors
     # at once, and resident memory is that in use; otherwise it varies by a fifth from call to call.
@@ -220,7 +242,6 @@ def main() -> None:
     ) as pool:
         peaks = list(pool.map(memory, [options.architecture] * 2, (False, True)))
     del os.environ["MALLOC_MMAP_THRESHOLD_"]
-    steps = options.steps or (1 if device.type == "cpu" else 20)
     cases = measure(options.architecture, steps, options.repeats)
     cases["peak memory of a parametric step"] = peaks
 

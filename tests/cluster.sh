@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# cluster.sh FOLDER: a one-node SLURM with two fake GPUs, until standard input closes.
+# cluster.sh FOLDER MIN_JOB_AGE: a one-node SLURM with two fake GPUs, until standard input closes.
 # Run as root inside new network, mount and host-name namespaces, so that it touches nothing else.
 set -euo pipefail
 home=$1
@@ -24,7 +24,7 @@ SlurmdSpoolDir=$home/spool
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-MinJobAge=3600
+MinJobAge=$2
 AuthInfo=cred_expire=5
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL

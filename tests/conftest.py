@@ -14,6 +14,7 @@ from fedduet.testing.world import ARCHITECTURE, tiny_model
 
 gc.set_threshold(200_000)  # or the collector keeps rescanning what torch has imported
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of them would compile the package
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache" / "user")
 

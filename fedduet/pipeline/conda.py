@@ -14,9 +14,12 @@ TORCH_BUILDS = "https://download.pytorch.org/whl/"
 
 def with_torch(build: str, cache: Path) -> Path:
     """A copy of envs/environment.yaml that takes another of torch's official builds."""
+    pinned = LAYOUT / "envs" / "environment.yaml"
+    if build == "default":
+        return pinned
     if not re.fullmatch(r"cpu|cu\d+", build):
-        raise UserError(f"FEDDUET_TORCH is {build!r}. Write cpu, or a CUDA version as in cu126.")
-    text = (LAYOUT / "envs" / "environment.yaml").read_text("utf-8")
+        raise UserError(f"FEDDUET_TORCH is {build!r}. Write default, cpu, or as in cu126.")
+    text = pinned.read_text("utf-8")
     text = re.sub(r"(?m)- torch(vision)?==.*$", rf"\g<0>+{build}", text)
     text += f"      - --extra-index-url {TORCH_BUILDS}{build}\n"
     write_text(path := cache.absolute() / f"environment-{build}.yaml", text)

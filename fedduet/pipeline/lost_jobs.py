@@ -1,9 +1,11 @@
 """Ending the SLURM plugin's wait for jobs that will never be heard of again.
 
 Under `squeue`, its version 2.8 waits for ever on a job that SLURM has forgotten (after MinJobAge),
-and so also on one that was preempted and not queued again. This wraps its check of the jobs.
+and so also on one that was preempted and not queued again. If SLURM fails to answer once, it loses
+track of all jobs. This wraps its check of the jobs.
 """
 
+import math
 import subprocess
 from collections.abc import AsyncIterator
 from functools import cache
@@ -15,10 +17,14 @@ LOST = ("PREEMPTED", None)
 
 @cache
 def watch_for_lost_jobs() -> None:
-    from snakemake_executor_plugin_slurm import Executor
+    import snakemake_executor_plugin_slurm as plugin
 
-    plain = Executor.check_active_jobs
+    plain, plain_query = plugin.Executor.check_active_jobs, plugin.query_job_status
     before: dict[str, str | None] = {}
+
+    async def query_job_status(*arguments: Any) -> tuple[dict[str, str], float]:
+        states, seconds = await plain_query(*arguments)
+        return states or {}, seconds or 0.0
 
     async def check_active_jobs(executor: Any, active_jobs: list[Any]) -> AsyncIterator[Any]:
         waiting = [job async for job in plain(executor, active_jobs)]
@@ -37,7 +43,8 @@ def watch_for_lost_jobs() -> None:
                 fate = "was preempted" if state else "is no longer known to SLURM"
                 executor.report_job_error(job, msg=f"SLURM job {number} {fate}, unfinished. ")
 
-    Executor.check_active_jobs = check_active_jobs
+    plugin.Executor.check_active_jobs, plugin.query_job_status = check_active_jobs, query_job_status
+    plugin.get_min_job_age = lambda: math.inf  # at a short one it turns to sacct, which may be off
 
 
 def _states(name: str) -> dict[str, str] | None:

@@ -15,6 +15,7 @@ from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import Stopped
 from fedduet.core.files import locked, remove_scratch
 from fedduet.core.job import Job
+from fedduet.core.memory import keep_freed_memory
 from fedduet.evaluation.jobs import Inversion
 from fedduet.pipeline.forking import Call, forking
 from fedduet.pipeline.gpus import claim_gpu
@@ -52,6 +53,7 @@ def work(
 def _build(job: Job, planned: str, results: Path, compute: Compute) -> None:
     # Importing torch makes millions of lasting objects, which the collector would rescan.
     gc.set_threshold(200_000)
+    keep_freed_memory()
     for module in job.modules():
         if module not in job.unit.user_code:
             importlib.import_module(module)

@@ -1,6 +1,7 @@
 """A dataset is its content, whether it lies in its archive, unpacked, or in class folders."""
 
 import shutil
+import tempfile
 from dataclasses import replace
 
 import pytest
@@ -111,3 +112,9 @@ def test_every_dataset_reads_the_same_unpacked(name, write, tmp_path, capsys):
         assert (
             "dtd cannot be checked, so dtd-r1.0.1.tar.gz is downloaded" in capsys.readouterr().err
         )
+
+
+def test_an_archive_is_inflated_beside_the_store_and_not_in_tmpdir(tmp_path, monkeypatch):
+    archives.cifar100(tmp_path / "packed", 1, 1)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert len(prepared(tmp_path / "packed", tmp_path, "cifar100", verify=False)[2]) == 200

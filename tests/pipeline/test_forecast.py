@@ -61,8 +61,7 @@ def test_every_method_can_be_timed(method, tiny_folder, tmp_path):
     run = plan.run(method, "digits", "iid", 10, 0)
     pace = Stopwatch([run]).pace([run])
     assert min(pace) >= 0
-    # The second task is timed, and STSA takes its steps in the first.
-    assert (pace.step > 0) == ("lr" in run.settings and method != "stsa")
+    assert (pace.step > 0) == ("lr" in run.settings)
     assert pace.private_bytes > 0 or not declaration(method).about.personal
 
 

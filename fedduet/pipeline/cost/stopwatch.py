@@ -50,13 +50,17 @@ class Stopwatch:
             timed_run = TimedRun(
                 runs[0].method, settings, images, tasks, CLIENTS, runs[0].user_code
             )
-            *rounds, closing = [timed_run.learn(task) for task in tasks][-1]
+            first, (*rounds, closing) = (timed_run.learn(task) for task in tasks)
             testing = timed_run.test(tasks[-1].seen)
         self.image = min(self.image, caching["features"] / count)
         rounds = rounds or [defaultdict(float)]
         once = sum(phase["passes"] for phase in rounds) + closing["passes"] + closing["steps"]
+        steps = fmean(phase["steps"] for phase in rounds)
+        if not steps:  # as in STSA, which trains in its first task alone
+            length = fmean((run.partition.tasks for run in runs), weights)
+            steps = sum(phase["steps"] for phase in first[:-1]) / len(rounds) / length
         return Pace(
-            fmean(phase["steps"] for phase in rounds) / count / settings.get("epochs", 1),
+            steps / count / settings.get("epochs", 1),
             once / count,
             fmean(phase["rest"] for phase in rounds) / CLIENTS,
             closing["rest"] / CLIENTS,

@@ -1,0 +1,17 @@
+"""How a job's process treats host memory."""
+
+import ctypes
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, so that a CPU's next step faults it in again.
+
+    This holds for the whole process, so it is for jobs, and not for a caller of the library.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
