@@ -35,6 +35,10 @@ def watch_for_lost_jobs() -> None:
             state = "unknown" if states is None else states.get(number)
             # Twice in a row, since a job passes through such states on its way back to the queue.
             lost, before[number] = state in LOST and before.get(number, "") == state, state
+            if state in LOST:  # the plugin's pauses grow to three minutes
+                settings = executor.workflow.executor_settings
+                pause = settings.init_seconds_before_status_checks
+                executor.next_seconds_between_status_checks = pause
             if not lost or (state and _requeue(number)):
                 yield job
             elif all(Path(output).exists() for output in job.job.output):

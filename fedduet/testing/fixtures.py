@@ -1,5 +1,6 @@
 """A pytest plugin with the tiny world, and the options that carry `fedduet check`'s arguments."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "every_method(gradient): runs for each method, or some")
+    gc.freeze()  # or the collector keeps rescanning what torch has imported
     torch.set_num_threads(1)  # more only slow the tiny models down
 
 

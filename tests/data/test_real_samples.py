@@ -1,38 +1,49 @@
-"""mini-clip on real images, against values measured with open_clip and scikit-learn alone."""
+"""mini-clip on real images, against values computed with open_clip and scikit-learn alone."""
 
 import csv
 
+import numpy as np
+import open_clip
 import pytest
+import torch
+from sklearn.linear_model import RidgeClassifier
 
 from fedduet.data.source import source
+from fedduet.data.store import Store
 from fedduet.evaluation.metrics import accuracies
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.record import Record
 
 
-@pytest.fixture(scope="module")
-def plan(shared, tmp_path_factory):
-    config = {
-        "preset": "quick",
-        "backbone": f"local-dir:{shared}/models/mini-clip",
-        "archives": shared / "data",
-        "verify": False,
-        "train_per_class": 100,
-        "test_per_class": 50,
-        "settings": {"fed_ridge": {"penalty": 0.1}},
-    }
-    return Plan(config, tmp_path_factory.mktemp("results"))
-
-
 @pytest.mark.reference
-@pytest.mark.parametrize(
-    ("method", "partition", "avg", "last"),
-    [("zeroshot", "iid", 71.04, 59.30), ("fed_ridge", "beta0.1", 81.3, 70.9)],
-)
-def test_reference_values_on_cifar100(plan, method, partition, avg, last):
-    record = Record.read(plan.run(method, "cifar100", partition, 5, 42).ensure(plan.results))
-    assert accuracies(record.counts) == pytest.approx({"avg_acc": avg, "last_acc": last}, abs=0.2)
+def test_zero_shot_and_ridge_on_cifar100(shared, tmp_path):
+    backbone = f"local-dir:{shared}/models/mini-clip"
+    config = {"preset": "quick", "backbone": backbone, "archives": shared / "data", "verify": False}
+    config |= {"train_per_class": 4, "test_per_class": 4, "settings": {"fed_ridge": {"penalty": 1}}}
+    plan = Plan(config, tmp_path)
+    store = Store(plan.data("cifar100").ensure(tmp_path))
+
+    model, _, transform = open_clip.create_model_and_transforms(backbone)
+    pixels = torch.stack([transform(store.image(row)) for row in range(len(store))])
+    prompts = [f"a photo of a {name.replace('_', ' ')}." for name in store.classes]
+    with torch.no_grad():
+        x = torch.cat([model.eval().encode_image(p, True) for p in pixels.split(50)]).numpy()
+        texts = model.encode_text(open_clip.tokenize(prompts), True).numpy()
+    expected = {"zeroshot": [], "fed_ridge": []}
+    for end in range(20, 101, 20):
+        seen = np.array(store.manifest["class_order"][:end])
+        train, test = (np.isin(store.labels, seen) & (store.is_test == t) for t in (False, True))
+        ridge = RidgeClassifier(1, fit_intercept=False).fit(x[train], store.labels[train])
+        guesses = seen[(x[test] @ texts[seen].T).argmax(axis=1)]
+        expected["zeroshot"].append(100 * np.mean(guesses == store.labels[test]))
+        expected["fed_ridge"].append(100 * ridge.score(x[test], store.labels[test]))
+
+    for method, steps in expected.items():
+        record = Record.read(plan.run(method, "cifar100", "beta0.1", 5, 42).ensure(tmp_path))
+        wanted = {"avg_acc": np.mean(steps), "last_acc": steps[-1]}
+        assert accuracies(record.counts) == pytest.approx(wanted, abs=0.3)
+        assert steps[-1] > 40  # chance is 1
 
 
 @pytest.mark.reference

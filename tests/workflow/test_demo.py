@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.project import TABLE, copy_project, snakemake, trained, values
+from tests.project import TABLE, call, copy_project, snakemake, trained, values
 
 pytestmark = pytest.mark.demo
 
@@ -29,6 +29,11 @@ def test_fedduet_gains_five_points_in_the_demo_table(project, pdflatex):
 def test_every_target_at_a_reduced_size(project, pdflatex):
     small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
     small += ("methods=[fedclip,fedduet,zeroshot]",)
+    # Snakemake would import torch for each of the 54 runs, so it builds all but most of those.
+    snakemake(project, "--omit-from", "train", *small, targets=())
+    call(project, "fedduet", "make", "report", *small)
+    for path in project.glob("results/**/report.html"):
+        path.unlink()
     snakemake(project, *small, targets=())
     assert "Nothing to be done" in snakemake(project, *small, targets=())
     names = [f"table{n}.{kind}" for n in range(1, 21) for kind in ("tex", "csv")]

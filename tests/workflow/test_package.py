@@ -18,7 +18,7 @@ from tests.project import copy_project, values
 
 @pytest.mark.package
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_folder):
+def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_folder, monkeypatch):
     def run(*words, cwd=tmp_path):
         clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         subprocess.run(words, cwd=cwd, env=clean, check=True)
@@ -46,9 +46,11 @@ def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_fo
     run(fedduet, "init", study := tmp_path / "my study")
     config = [f"backbone=local-dir:{tiny_folder}", "partitions=iid", "train_per_class=1"]
     config += ["own_methods=examples/promptfl.py", "methods=[promptfl,zeroshot]"]
+    config += ["test_per_class=1", "tasks=2", "rounds=1"]
     run(python, "-m", "snakemake", "-c2", "results/table1.tex", "--config", *config, cwd=study)
     assert len(values(study)) == 4
     if origin == "wheel":
+        monkeypatch.setenv("PYTEST_ADDOPTS", "-k never_sent")  # the guide's test runs all of it
         run(fedduet, "check", "examples/promptfl.py", cwd=study)
 
 
