@@ -104,7 +104,8 @@ def lorm(checkout: Path, world: World) -> Compared:
             for reply in replies.values()
         ]
         server.configure_mock(**factors(state), cur_train_matrix=(due := "BA"[turn.round % 2]))
-        server.network.state_dict.return_value = head = dict.fromkeys(("head.weight", "head.bias"))
+        head = dict.fromkeys(("head.weight", "head.bias"), torch.empty(0))
+        server.network.state_dict.return_value = head
         code["LoRM"].end_round_server(server, clients)
         type(ours).merge(ours, state, replies, turn)
         for key, merged in factors(state)[f"cur_{due}"].items():

@@ -152,8 +152,8 @@ def compare(checkout: Path, architecture: str, repeats: int) -> Iterator[list[st
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         sides = {
-            name: pool.submit(*call, architecture, repeats + 1).result()
-            for name, call in calls.items()
+            name: pool.submit(side, given, architecture, repeats + 1).result()
+            for name, (side, given) in calls.items()
         }
     peak = peak_rate(half_precision(choose_device()))
     yield ["case", "code", "value", "unit", "ratio", "GFLOP", "share of peak"]

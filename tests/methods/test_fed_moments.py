@@ -9,6 +9,7 @@ from fedduet.federation.examples import Examples
 from fedduet.methods._privacy import gaussian_sigma
 from fedduet.methods._triangle import pack, unpack
 from fedduet.methods.fed_moments import OPENING_SHARES, SHARES
+from fedduet.testing.world import World, tiny_model
 
 
 @pytest.mark.parametrize(("clients", "beta"), [(1, None), (5, 0.1), (3, 1.0)])
@@ -29,6 +30,12 @@ def test_it_equals_the_pooled_solution_under_any_partition(world, clients, beta)
     scale = np.sqrt(np.square(x).mean(axis=0))
     pooled = Ridge(3, fit_intercept=False).fit(x / scale, np.eye(9)[labels]).coef_ / scale
     assert np.abs(trial.server["weights"].numpy() - pooled).max() < 0.01 * np.abs(pooled).max()
+
+
+@pytest.mark.parametrize("stream", ["domain", "task"])
+def test_it_learns_other_streams(tmp_path, stream):
+    trial = World(tmp_path, tiny_model(), stream=stream).trial("fed_moments", (18, 18))
+    assert trial.learn(3).score() > 90
 
 
 def test_a_triangle_takes_two_bytes_an_entry_and_loses_little():
