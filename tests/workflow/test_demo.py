@@ -28,8 +28,8 @@ def test_fedduet_gains_five_points_in_the_demo_table(project, pdflatex):
 
 def test_every_target_at_a_reduced_size(project, pdflatex):
     small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
-    small += ("methods=[fedclip,fedduet,zeroshot]",)
-    # Snakemake would import torch for each of the 54 runs, so it builds all but most of those.
+    small += ("methods=[fedclip,fedduet,zeroshot]", "clients=2")
+    # Snakemake would import torch for each of the 54 runs, so `make` trains those of the report.
     snakemake(project, "--omit-from", "train", *small, targets=())
     call(project, "fedduet", "make", "report", *small)
     for path in project.glob("results/**/report.html"):
