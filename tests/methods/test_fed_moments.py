@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.stats import norm
 from sklearn.linear_model import Ridge
 
@@ -36,6 +37,23 @@ def test_it_equals_the_pooled_solution_under_any_partition(world, clients, beta)
 def test_it_learns_other_streams(tmp_path, stream):
     trial = World(tmp_path, tiny_model(), stream=stream).trial("fed_moments", (18, 18))
     assert trial.learn(3).score() > 90
+
+
+def test_the_texts_count_as_far_as_they_are_right_on_the_training_images(world):
+    trial = world.trial("fed_moments", (18, 18))
+    task, store = trial.tasks[0], world.store
+    images = F.normalize(torch.from_numpy(world.features["image"]))
+    rows = store.task_rows(task, test=False)
+    means = torch.stack([images[rows][store.labels[rows] == c].mean(0) for c in task.classes])
+    texts = F.normalize(means)[[0, 1, 1]]  # the third class is never named
+    trial.method.texts = lambda classes: texts
+    right = np.mean((images[rows] @ texts.T).argmax(1).numpy() == store.labels[rows])
+    assert 0.4 < right < 0.9
+    weight = (right - 1 / 3) / (1 - 1 / 3) * (1 + 96 / 12)
+    message = trial.learn().deployed()
+    without = trial.logits(message=message | {"text_weight": torch.tensor(0.0)})
+    expected = weight * images[trial.test_rows()] @ texts.T
+    torch.testing.assert_close(trial.logits() - without, expected, atol=1e-4, rtol=0)
 
 
 def test_a_triangle_takes_two_bytes_an_entry_and_loses_little():

@@ -1,5 +1,7 @@
 """From tuning to the table in a user's own paper."""
 
+import json
+
 import numpy as np
 import pytest
 import yaml
@@ -81,6 +83,31 @@ def test_ours_is_emphasised_and_tested(tmp_path):
     assert "dagger" not in line("MoAFCL")
     assert "Not comparable" not in line(r"\caption{With $\beta$.")
     assert "Not comparable" in line("% Test images")
+
+
+@pytest.mark.parametrize(("rivals", "marked"), [(["fedclip"], 1), (["fedclip", "fedavg"], 0)])
+def test_less_forgetting_is_a_lead_and_each_rival_raises_the_bar(tmp_path, rivals, marked):
+    rows = {"methods": ["powder", *rivals], "metrics": "forgetting"}
+    config = {"ours": "powder", "seeds": [1, 2, 3], "experiments": {"main": rows}}
+    lost = {"powder": (10, 10, 10), "fedclip": (14, 16, 19), "fedavg": (9, 10, 12)}
+    assert 0.025 < ttest_rel(lost["powder"], lost["fedclip"]).pvalue < 0.05
+    output = Output(Plan(config, tmp_path), "main")
+    fakes.finish(output, lambda r: [70] * 4 + [70 - lost[r.method][r.partition.seed - 1]])
+    output.publish()
+    table = (tmp_path / "main.tex").read_text().partition(r"\midrule")[2]
+    assert (table.count(r"\dagger"), table.count(r"\ddagger")) == (marked, 0)
+
+
+def test_the_best_trial_that_did_not_diverge_wins(tmp_path):
+    output = Output(Plan({"methods": "fedclip", "tuning": {"trials": 4}}, tmp_path), "tuned")
+    scores = dict(zip(output.jobs, (50, 70, 90, 60), strict=True))
+    fakes.finish(output, lambda run: [scores[run.key]] * 5)
+    _, second, third, _ = output.jobs.values()
+    record = json.loads((path := third.output(tmp_path)).read_text())
+    path.write_text(json.dumps(record | {"data": record["data"] | {"diverged": "at once"}}))
+    output.publish()
+    tuned = yaml.safe_load((tmp_path / "tuned.yaml").read_text())["settings"]["fedclip"]
+    assert tuned == {name: second.settings[name] for name in ("lr", "weight_decay")}
 
 
 def test_axes_and_class_orders_reach_the_runs(tmp_path):
