@@ -16,6 +16,28 @@ from fedduet.pipeline.plan import Plan
 from fedduet.runs.record import Record
 
 
+@pytest.mark.parametrize(
+    ("method", "partition", "train", "avg", "last"),
+    [
+        pytest.param("zeroshot", "iid", 1, 71.04, 59.30, marks=pytest.mark.reference),
+        pytest.param("fed_ridge", "beta0.1", 100, 81.3, 70.9, marks=pytest.mark.long),
+    ],
+)
+def test_reference_values_on_cifar100(shared, tmp_path, method, partition, train, avg, last):
+    config = {
+        "preset": "quick",
+        "backbone": f"local-dir:{shared}/models/mini-clip",
+        "archives": shared / "data",
+        "verify": False,
+        "train_per_class": train,
+        "test_per_class": 50,
+        "settings": {"fed_ridge": {"penalty": 0.1}},
+    }
+    run = Plan(config, tmp_path).run(method, "cifar100", partition, 5, 42)
+    record = Record.read(run.ensure(tmp_path))
+    assert accuracies(record.counts) == pytest.approx({"avg_acc": avg, "last_acc": last}, abs=0.2)
+
+
 @pytest.mark.reference
 def test_zero_shot_and_ridge_on_cifar100(shared, tmp_path):
     backbone = f"local-dir:{shared}/models/mini-clip"
@@ -42,7 +64,7 @@ def test_zero_shot_and_ridge_on_cifar100(shared, tmp_path):
     for method, steps in expected.items():
         record = Record.read(plan.run(method, "cifar100", "beta0.1", 5, 42).ensure(tmp_path))
         wanted = {"avg_acc": np.mean(steps), "last_acc": steps[-1]}
-        assert accuracies(record.counts) == pytest.approx(wanted, abs=0.3)
+        assert accuracies(record.counts) == pytest.approx(wanted, abs=0.2)
         assert steps[-1] > 40  # chance is 1
 
 

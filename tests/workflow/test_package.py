@@ -18,7 +18,7 @@ from tests.project import copy_project, values
 
 @pytest.mark.package
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_folder, monkeypatch):
+def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_folder):
     def run(*words, cwd=tmp_path):
         clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         subprocess.run(words, cwd=cwd, env=clean, check=True)
@@ -50,7 +50,6 @@ def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_fo
     run(python, "-m", "snakemake", "-c2", "results/table1.tex", "--config", *config, cwd=study)
     assert len(values(study)) == 4
     if origin == "wheel":
-        monkeypatch.setenv("PYTEST_ADDOPTS", "-k never_sent")  # the guide's test runs all of it
         run(fedduet, "check", "examples/promptfl.py", cwd=study)
 
 
