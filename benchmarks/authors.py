@@ -190,6 +190,14 @@ def theirs(code: Any, ours: Ours) -> Trace:
     return trace
 
 
+def report(gaps: dict[str, list[float]], heading: str) -> None:
+    print(f"| Value | Times compared | {heading} |\n|---|---|---|")
+    for what, found in gaps.items():
+        print(f"| {what} | {len(found)} | {max(found):.1e} |")
+    if not all(gap <= TOLERANCE for found in gaps.values() for gap in found):
+        sys.exit(f"A difference is above {TOLERANCE}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
@@ -202,11 +210,7 @@ def main() -> None:
     gaps = defaultdict(list)
     for key, value in reference.items():
         gaps[key.partition("|")[0]].append(float((ours.trace[key] - value).abs().max()))
-    print("| Value | Times compared | Largest difference |\n|---|---|---|")
-    for what, found in gaps.items():
-        print(f"| {what} | {len(found)} | {max(found):.1e} |")
-    if not all(gap <= TOLERANCE for found in gaps.values() for gap in found):
-        sys.exit(f"A difference is above {TOLERANCE}.")
+    report(gaps, "Largest difference")
     if options.save:
         write_text(options.save, json.dumps(condensed(reference), indent=1) + "\n")
 

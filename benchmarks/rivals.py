@@ -24,10 +24,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from benchmarks.authors import report
 from fedduet.federation.state import Replies, State, within
 from fedduet.testing.world import CLASSES, World, tiny_model
 
-TOLERANCE = 1e-4
 SHARDS, GROUPS = (20, 10, 6), 2
 Compared = Iterator[tuple[str, Tensor, Tensor]]
 """What it is, ours, and theirs."""
@@ -146,11 +146,7 @@ def main() -> None:
             *lorm(options.mammoth, world),
         ):
             gaps[what].append(float((ours - theirs).abs().max() / theirs.abs().max()))
-    print("| Value | Times compared | Largest difference, relative |\n|---|--:|--:|")
-    for what, found in gaps.items():
-        print(f"| {what} | {len(found)} | {max(found):.1e} |")
-    if not all(gap <= TOLERANCE for found in gaps.values() for gap in found):
-        sys.exit(f"A difference is above {TOLERANCE}.")
+    report(gaps, "Largest difference, relative")
 
 
 if __name__ == "__main__":
