@@ -64,7 +64,7 @@ def test_zero_shot_and_ridge_on_cifar100(shared, tmp_path):
     for method, steps in expected.items():
         record = Record.read(plan.run(method, "cifar100", "beta0.1", 5, 42).ensure(tmp_path))
         wanted = {"avg_acc": np.mean(steps), "last_acc": steps[-1]}
-        assert accuracies(record.counts) == pytest.approx(wanted, abs=0.2)
+        assert accuracies(record.counts) == pytest.approx(wanted, abs=0.3)  # one image of 400
         assert steps[-1] > 40  # chance is 1
 
 
