@@ -31,22 +31,26 @@ REFERENCES = ("zeroshot", "fed_ridge", "fed_moments")
 
 def read_runs(bundle: Path) -> pd.DataFrame:
     """A row for each run: the paper's backbone first, and then the largest training sets."""
-    plans = {name: Plan({"preset": "paper", "optimisers": name}) for name in ("paper", "original")}
+    paper = Plan({"preset": "paper"})
+    known = {
+        "own optimiser": Plan({"preset": "paper", "optimisers": "original"}),
+        "`quick` settings": Plan({"preset": "quick"}),
+    }
     rows = []
     for path in sorted(bundle.glob(RUNS)):
         run = Run(**(record := Record.read(path)).run)
         variant = run.row.split(";")[0]
         row = run.method + f":{variant}" * (variant in ("released", "linear"))
         remarks = [f'"{text}"' for text in run.template]
-        usual = plans["paper"].settings(row).model_dump(mode="json")
+        usual = paper.settings(row).model_dump(mode="json")
         changed = {name: v for name, v in run.settings.items() if v != usual[name]}
         if epsilon := changed.get("epsilon"):
             remarks.append(f"ε={epsilon:g}")
         elif run.method == "fed_moments":
             remarks += [f"`{name}: {yaml_text(value)}`" for name, value in changed.items()]
         elif changed:
-            original = run.settings == plans["original"].settings(row).model_dump(mode="json")
-            remarks.append("own optimiser" if original else "the preset's settings")
+            given = {name: p.settings(row).model_dump(mode="json") for name, p in known.items()}
+            remarks.append(next((n for n, s in given.items() if s == run.settings), "own settings"))
         data, split = record.data, run.partition
         scheme = "IID" if split.scheme == "iid" else split.scheme.replace("beta", "β=")
         backbone, scored = (
@@ -58,7 +62,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
             {
                 "study": f"{backbone}, {data['label']}, {images}",
                 "backbone": backbone,
-                "as printed": backbone == plans["paper"].config.backbone,
+                "as printed": backbone == paper.config.backbone,
                 "trial": run.method == "fed_moments" and bool(changed) and not epsilon,
                 "images": data["n_train"],
                 "row": row,
@@ -197,12 +201,17 @@ def picture(runs: pd.DataFrame) -> bytes:
     return png.getvalue()
 
 
+def headline(runs: pd.DataFrame) -> pd.DataFrame:
+    """The largest study on each backbone, and the first that has Fed-Duet."""
+    duet = runs[runs["row"].str.startswith("fedduet")]
+    studies = [*runs.groupby("backbone")["study"].first(), *duet["study"].head(1)]
+    return runs[runs["study"].isin(studies) & ~runs["trial"]]
+
+
 def pages(runs: pd.DataFrame) -> dict[Path, str]:
     """Each page with the text between its two marks made anew."""
-    largest = runs["study"].isin(runs.groupby("backbone")["study"].first())
-    headline = sections(runs[largest & ~runs["trial"]])
     blocks = {
-        ROOT / "README.md": "\n".join(headline),
+        ROOT / "README.md": "\n".join(sections(headline(runs))),
         ROOT / "docs" / "results.md": "\n".join([*sections(runs), brief_table(runs)]),
     }
     filled = {}

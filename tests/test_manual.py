@@ -43,3 +43,11 @@ def test_a_studys_tables_by_hand(tmp_path):
     assert "| *FedCLIP, as printed* | 78.21 / 70.12 |" in text
     assert re.search(r"\| Fed-Duet \(released code\) \| 1 \| [\d.]+ \(94\.66\) \|", text)
     assert "**not the paper's size**" in text
+
+
+def test_a_row_says_whose_settings_it_has(tmp_path):
+    for keys in ({}, {"rounds": 10}, {"rounds": 4}):
+        config = {"preset": "quick", "partitions": "iid", "methods": "fedclip"}
+        fakes.finish(Output(Plan(config | keys, tmp_path), "table1"))
+    remarks = ["`quick` settings", "own optimiser", "own settings"]
+    assert sorted(results.read_runs(tmp_path)["Method"]) == [f"FedCLIP, {r}" for r in remarks]
