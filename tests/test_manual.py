@@ -33,6 +33,12 @@ def test_the_printed_results_are_the_measured_ones():
     assert results.picture_key(runs).encode() in results.PICTURE.read_bytes(), cure
 
 
+def test_the_readme_shows_fed_duet_beside_zero_shot_on_the_same_images():
+    runs = results.headline(results.read_runs(ROOT / "measured"))
+    rows = runs.groupby("study")["row"].agg(set)
+    assert any({"fedduet", "zeroshot"} <= study for study in rows)
+
+
 def test_a_studys_tables_by_hand(tmp_path):
     config = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 5}
     plan = Plan(config | {"methods": "fedclip,fedduet:released", "seeds": [1, 3]}, tmp_path)
