@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+from pydantic import BaseModel
 
 from fedduet.core.files import atomic, write_text
 from fedduet.core.source_code import ROOT, digest
@@ -33,6 +34,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
     """A row for each run: the paper's backbone first, and then the largest training sets."""
     paper = Plan({"preset": "paper"})
     known = {
+        "": paper,
         "own optimiser": Plan({"preset": "paper", "optimisers": "original"}),
         "`quick` settings": Plan({"preset": "quick"}),
     }
@@ -41,16 +43,14 @@ def read_runs(bundle: Path) -> pd.DataFrame:
         run = Run(**(record := Record.read(path)).run)
         variant = run.row.split(";")[0]
         row = run.method + f":{variant}" * (variant in ("released", "linear"))
-        remarks = [f'"{text}"' for text in run.template]
-        usual = paper.settings(row).model_dump(mode="json")
-        changed = {name: v for name, v in run.settings.items() if v != usual[name]}
+        from_each = {name: changes(run, plan.settings(row)) for name, plan in known.items()}
+        nearest = min(from_each, key=lambda name: len(from_each[name]))
+        changed = from_each[nearest]
+        remarks = [f'"{text}"' for text in run.template] + [nearest] * bool(nearest)
         if epsilon := changed.get("epsilon"):
             remarks.append(f"ε={epsilon:g}")
-        elif run.method == "fed_moments":
+        else:
             remarks += [f"`{name}: {yaml_text(value)}`" for name, value in changed.items()]
-        elif changed:
-            given = {name: p.settings(row).model_dump(mode="json") for name, p in known.items()}
-            remarks.append(next((n for n, s in given.items() if s == run.settings), "own settings"))
         data, split = record.data, run.partition
         scheme = "IID" if split.scheme == "iid" else split.scheme.replace("beta", "β=")
         backbone, scored = (
@@ -63,7 +63,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
                 "study": f"{backbone}, {data['label']}, {images}",
                 "backbone": backbone,
                 "as printed": backbone == paper.config.backbone,
-                "trial": run.method == "fed_moments" and bool(changed) and not epsilon,
+                "trial": bool(changed or run.template) and not epsilon,
                 "images": data["n_train"],
                 "row": row,
                 "Method": ", ".join([row_label(row), *remarks]),
@@ -76,6 +76,11 @@ def read_runs(bundle: Path) -> pd.DataFrame:
     return pd.DataFrame(rows).sort_values(
         ["as printed", "images", "place"], ascending=[False, False, True], kind="stable"
     )
+
+
+def changes(run: Run, usual: BaseModel) -> dict[str, Any]:
+    values = usual.model_dump(mode="json")
+    return {name: value for name, value in run.settings.items() if value != values[name]}
 
 
 def yaml_text(value: Any) -> str:

@@ -52,8 +52,9 @@ def test_a_studys_tables_by_hand(tmp_path):
 
 
 def test_a_row_says_whose_settings_it_has(tmp_path):
-    for keys in ({}, {"rounds": 10}, {"rounds": 4}):
+    for keys in ({}, {"rounds": 10}, {"rounds": 4}, {"rounds": 2}):
         config = {"preset": "quick", "partitions": "iid", "methods": "fedclip"}
         fakes.finish(Output(Plan(config | keys, tmp_path), "table1"))
-    remarks = ["`quick` settings", "own optimiser", "own settings"]
+    remarks = ["`quick` settings", "own optimiser"]
+    remarks += ["own optimiser, `rounds: 2`", "own optimiser, `rounds: 4`"]
     assert sorted(results.read_runs(tmp_path)["Method"]) == [f"FedCLIP, {r}" for r in remarks]
