@@ -47,10 +47,10 @@ def read_runs(bundle: Path) -> pd.DataFrame:
         nearest = min(from_each, key=lambda name: len(from_each[name]))
         changed = from_each[nearest]
         remarks = [f'"{text}"' for text in run.template] + [nearest] * bool(nearest)
-        if epsilon := changed.get("epsilon"):
+        if epsilon := changed.pop("epsilon", None):
             remarks.append(f"ε={epsilon:g}")
-        else:
-            remarks += [f"`{name}: {yaml_text(value)}`" for name, value in changed.items()]
+            changed.pop("repeatable_noise", None)  # it picks the draw, as a seed does
+        remarks += [f"`{name}: {yaml_text(value)}`" for name, value in changed.items()]
         data, split = record.data, run.partition
         scheme = "IID" if split.scheme == "iid" else split.scheme.replace("beta", "β=")
         backbone, scored = (
@@ -63,7 +63,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
                 "study": f"{backbone}, {data['label']}, {images}",
                 "backbone": backbone,
                 "as printed": backbone == paper.config.backbone,
-                "trial": bool(changed or run.template) and not epsilon,
+                "trial": bool(changed or run.template),
                 "images": data["n_train"],
                 "row": row,
                 "Method": ", ".join([row_label(row), *remarks]),

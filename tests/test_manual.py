@@ -58,3 +58,14 @@ def test_a_row_says_whose_settings_it_has(tmp_path):
     remarks = ["`quick` settings", "own optimiser"]
     remarks += ["own optimiser, `rounds: 2`", "own optimiser, `rounds: 4`"]
     assert sorted(results.read_runs(tmp_path)["Method"]) == [f"FedCLIP, {r}" for r in remarks]
+
+
+def test_a_private_row_names_its_other_settings_too(tmp_path):
+    for settings in ({"epsilon": 3}, {"epsilon": 3, "text_weight": 0}):
+        config = {"preset": "quick", "partitions": "iid", "methods": "fed_moments"}
+        plan = Plan(config | {"settings": {"fed_moments": settings}}, tmp_path)
+        fakes.finish(Output(plan, "table1"))
+    assert sorted(results.read_runs(tmp_path)["Method"]) == [
+        "Federated moments, ε=3",
+        "Federated moments, ε=3, `text_weight: 0`",
+    ]
