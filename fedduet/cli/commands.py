@@ -114,8 +114,8 @@ def status(options: Namespace) -> None:
 
 def plan(options: Namespace) -> None:
     config = (planned := _plan(options)).config
-    ahead = Forecast(_jobs(planned, options.names), options.results)
-    print(*explain(ahead.runs, options.results), ahead.needs(), sep="\n", flush=True)
+    ahead = Forecast(jobs := _jobs(planned, options.names), options.results)
+    print(*explain(jobs, options.results), ahead.needs(), sep="\n", flush=True)
     if options.timing and ahead.runs:
         print(ahead.time(config.compute()))
 

@@ -48,5 +48,5 @@ def announce(output: Output) -> None:
     """Say why its runs repeat, apart from those that were explained for another target."""
     jobs = [job for key, job in output.jobs.items() if key not in output.plan.announced]
     output.plan.announced.update(output.jobs)
-    for line in explain(jobs, output.plan.results):
+    for line in explain(jobs, output.plan.results, output.plan.announced):
         print(f"fedduet: {line}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Saying why runs repeat, from the records of their earlier versions."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,17 @@ CONTENT = {
 """Fields whose values would tell a reader nothing."""
 
 
-def explain(jobs: Iterable[Job], results: Path) -> list[str]:
-    """A line for each cause. A run with no earlier version is new, and needs none."""
+def explain(jobs: Iterable[Job], results: Path, also_wanted: Iterable[str] = ()) -> list[str]:
+    """A line for each cause. A run with no earlier version is new, and needs none.
+
+    A run that is among the `jobs`, or whose key is `also_wanted`, is no other's earlier version.
+    """
+    jobs = list(jobs)
+    wanted = {*also_wanted, *(job.key for job in jobs)}
     causes: Counter[str] = Counter()
     for run in jobs:
         if isinstance(run, Run) and not run.output(results).exists():
-            nearest: list[str] = min(_differences(run, results), key=len, default=[])
+            nearest: list[str] = min(_differences(run, results, wanted), key=len, default=[])
             causes.update(nearest)
     return [
         f"{count} {'run repeats' if count == 1 else 'runs repeat'}: {cause}"
@@ -34,9 +39,10 @@ def explain(jobs: Iterable[Job], results: Path) -> list[str]:
     ]
 
 
-def _differences(run: Run, results: Path) -> Iterator[list[str]]:
+def _differences(run: Run, results: Path, wanted: Collection[str]) -> Iterator[list[str]]:
     """From each earlier version of the run, the latest first."""
-    paths = run.output(results).parent.parent.glob("*/record.json")
+    stored = run.output(results).parent.parent.glob("*/record.json")
+    paths = (path for path in stored if path.parent.name not in wanted)
     for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
         try:
             record = Record.read(path)

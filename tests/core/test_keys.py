@@ -14,6 +14,7 @@ from fedduet.federation.settings import AsBefore, MethodSettings
 from fedduet.paper.caption import caption
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
+from fedduet.paper.request import announce
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.repeats import explain
 from fedduet.testing import archives
@@ -182,6 +183,20 @@ def test_each_cause_gets_a_line_and_a_new_run_gets_none(tmp_path):
     assert reasons({"methods": ["fedclip", "fedduet"], "seeds": [42, 7]}, tmp_path) == []
     finished({"methods": "fedduet"}, tmp_path)
     assert explain(Output(Plan({}, tmp_path), "table15").jobs.values(), tmp_path) == []
+
+
+@pytest.mark.parametrize("sweep", [{"clients": [5, 3]}, {"clients": [3]}, {"class_order": [1]}])
+def test_a_run_that_is_still_wanted_is_no_earlier_version_of_a_new_one(sweep, tmp_path, capsys):
+    config = {"methods": "fedclip", "partitions": "iid"}
+    finished(config, tmp_path)
+    plan = Plan(
+        config | {"experiments": {"mine": {"methods": "fedclip", "sweep": sweep}}}, tmp_path
+    )
+    for name in ("table1", "mine"):
+        announce(Output(plan, name))
+    assert capsys.readouterr().err == ""
+    jobs = [job for name in ("mine", "table1") for job in Output(plan, name).jobs.values()]
+    assert explain(jobs, tmp_path) == []
 
 
 @pytest.mark.parametrize(
