@@ -24,6 +24,7 @@ class Standing(NamedTuple):
     done: float = 0
     log: str | None = None
     reason: str = ""
+    seconds_left: float | None = None
 
 
 def standing(output: Path) -> Standing:
@@ -37,7 +38,8 @@ def standing(output: Path) -> Standing:
     if note is None:
         return Standing("pending")
     if note["error"] is None and _lives(note["host"], note["pid"], note["time"]):
-        return Standing("running", note["done"], note["log"], f"on {note['host']}")
+        place = f"on {note['host']}"
+        return Standing("running", note["done"], note["log"], place, note.get("seconds_left"))
     reason = note["error"] or "killed without notice, perhaps for lack of memory"
     return Standing("failed", note["done"], note["log"], reason)
 
@@ -59,6 +61,8 @@ class Attempt(logging.Handler):
     def __init__(self, output: Path, log: Path | None) -> None:
         super().__init__()
         self._path, self._log, self._done = output.with_name(NAME), log, 0.0
+        self._first: tuple[float, float] | None = None
+        self._seconds_left: float | None = None
         self._ended = threading.Event()
         self._pulse = threading.Thread(target=self._beat, daemon=True)
 
@@ -68,7 +72,13 @@ class Attempt(logging.Handler):
         return self._done > 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._done = getattr(record, "done", self._done)
+        """The pace counts from the first report, since a resumed job starts part of the way."""
+        if (done := getattr(record, "done", None)) is None:
+            return
+        self._done = done
+        since, begun = self._first = self._first or (record.created, done)
+        if done > begun:
+            self._seconds_left = (1 - done) * (record.created - since) / (done - begun)
 
     def __enter__(self) -> Self:
         self._write()
@@ -91,6 +101,7 @@ class Attempt(logging.Handler):
 
     def _write(self, error: str | None = None) -> None:
         process = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
-        work = {"done": self._done, "log": self._log and str(self._log), "error": error}
+        work = {"done": self._done, "seconds_left": self._seconds_left}
+        outcome = {"log": self._log and str(self._log), "error": error}
         with suppress(OSError):  # a full disk is for the job to report
-            FORMAT.write_json(self._path, process | work)
+            FORMAT.write_json(self._path, process | work | outcome)

@@ -48,6 +48,8 @@ def _standing(job: Job, results: Path) -> Standing:
 def _line(job: Job, now: Standing) -> str:
     name = job.name if isinstance(job, Run) else f"{type(job).__name__.lower()} {job.key}"
     line = f"{now.state:8} {name} at {now.done:.0%}: {now.reason.splitlines()[0]}"
+    if now.seconds_left:
+        line += f", about {duration(now.seconds_left)} left"
     return line + (f"\n{'':8} log: {now.log}" if now.log else "")
 
 

@@ -20,6 +20,7 @@ from fedduet.pipeline import progress as attempt
 from fedduet.pipeline.cost import work as workload
 from fedduet.pipeline.plan import Plan
 from fedduet.pipeline.progress import Attempt, standing
+from fedduet.pipeline.status import describe
 from tests import fakes
 from tests.project import wait_for
 
@@ -54,6 +55,22 @@ def test_status_counts_runs_names_logs_and_estimates_the_rest(tmp_path, capsys):
     assert f"failed   features {done.features.key}" in text
     assert f"{cut.output(tmp_path)} is damaged" in text
     assert "about 3.5 hours on one device." in text
+
+
+def test_a_running_job_is_timed_by_its_own_pace_since_it_resumed(tmp_path):
+    order = Output(Plan({"methods": "fedclip", "partitions": "iid"}, tmp_path), "table1")
+    features = next(iter(order.jobs.values())).features
+
+    def line_after(**report):
+        live.emit(logging.makeLogRecord(report))
+        live._write()
+        return describe(order.jobs.values(), tmp_path).splitlines()[1]
+
+    with Attempt(features.output(tmp_path), None) as live:
+        assert line_after(done=0.4, created=100).endswith(f"at 40%: on {socket.gethostname()}")
+        assert line_after(done=0.5, created=3700).endswith(", about 5.0 hours left")
+        assert line_after(msg="no progress", created=9000).endswith(", about 5.0 hours left")
+        assert line_after(done=0.9, created=9100).endswith(", about 30.0 minutes left")
 
 
 @pytest.mark.parametrize(
