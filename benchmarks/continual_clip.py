@@ -20,7 +20,7 @@ TEMPLATE = "a bad photo of a {}."
 
 
 def main(archives: str) -> None:
-    config = {"preset": "paper", "archives": archives, "train_per_class": 40, "sample": "random"}
+    config = {"preset": "paper", "archives": archives}
     run = (plan := Plan(config, Path("results"))).run("zeroshot", "cifar100", "iid", 10, 42)
     assert run.features
     store = Store(run.data.ensure(plan.results))
