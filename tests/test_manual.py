@@ -1,9 +1,14 @@
 """The manual leads somewhere, and its results are those in measured/."""
 
+import csv
 import re
+import shutil
 
 from benchmarks import results
 from fedduet.core.source_code import ROOT
+from fedduet.paper.caption import caption
+from fedduet.paper.comparison import Filled, comparison_csv
+from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import Methods
@@ -31,6 +36,17 @@ def test_the_printed_results_are_the_measured_ones():
     for path, text in results.pages(runs).items():
         assert path.read_text("utf-8") == text, cure
     assert results.picture_key(runs).encode() in results.PICTURE.read_bytes(), cure
+
+
+def test_the_measured_rows_of_table_1_are_comparable_with_the_paper_on_one_seed(tmp_path):
+    shutil.copytree(ROOT / "measured" / "runs", tmp_path / "runs")
+    config = {"preset": "paper", "device": "cpu", "datasets": "cifar100", "seeds": 42}
+    plan = Plan(config | {"methods": "zeroshot,fed_ridge,fed_moments,fedclip"}, tmp_path)
+    (section,), stored = Output(plan, "table1").sections, Results(tmp_path)
+    rows = csv.DictReader(comparison_csv([Filled(section, stored)]).decode().splitlines())
+    beside = [(r["method"], r["comparability"], r["seeds"]) for r in rows if r["printed"]]
+    assert beside == [("fedclip", "comparable", "1")] * 12
+    assert "One seed (42)" in caption(section, stored)
 
 
 def test_the_readme_shows_fed_duet_beside_zero_shot_on_the_same_images():
