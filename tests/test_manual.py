@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shutil
 
 from benchmarks import results
 from fedduet.core.source_code import ROOT
@@ -39,7 +38,7 @@ def test_the_printed_results_are_the_measured_ones():
 
 
 def test_the_measured_rows_of_table_1_are_comparable_with_the_paper_on_one_seed(tmp_path):
-    shutil.copytree(ROOT / "measured" / "runs", tmp_path / "runs")
+    bundle.take_in(ROOT / "measured", tmp_path)
     config = {"preset": "paper", "device": "cpu", "datasets": "cifar100", "seeds": 42}
     plan = Plan(config | {"methods": "zeroshot,fed_ridge,fed_moments,fedclip"}, tmp_path)
     (section,), stored = Output(plan, "table1").sections, Results(tmp_path)
