@@ -26,6 +26,10 @@ from fedduet.runs.record import Record
 PICTURE = ROOT / "docs" / "results.png"
 BY_ROUND = {"i2t_r1": "20", "alignment": "19", "positive_sim": "19", "negative_sim": "19"}
 """Metrics, with the tables that print them."""
+ROUND_CAPTION = (
+    "After each round of the first task at IID, T=5, with the values that Tables 19 and 20 print "
+    "in brackets. R@1 is from image to text.\n"
+)
 TRAFFIC_AT = "IID, T=10"
 REFERENCES = ("zeroshot", "fed_ridge", "fed_moments")
 
@@ -118,12 +122,16 @@ def accuracy_table(runs: pd.DataFrame) -> str:
     return markdown(table.loc[rows, list(long["setting"].unique())].fillna("").reset_index())
 
 
+def rounds_done(run: Stored) -> int:
+    return run.job.stop_after_round or run.job.settings["rounds"]
+
+
 def round_table(runs: pd.DataFrame) -> str:
-    """Tables 19 and 20. Each cell has the printed value in brackets."""
+    """Tables 19 and 20, from each method's longest run."""
     rows = []
-    for label, stored in zip(runs["Method"], runs["stored"], strict=True):
-        run = stored.job
-        for round_ in range(run.stop_after_round or run.settings["rounds"]):
+    for label, group in runs.groupby("Method"):
+        run = (stored := max(group["stored"], key=rounds_done)).job
+        for round_ in range(rounds_done(stored)):
             row = {"Method": label, "Round": str(round_ + 1)}
             for name, table in BY_ROUND.items():
                 place = table, run.data.name, "iid", "5", "fedduet", f"task=0;round={round_ + 1}"
@@ -131,7 +139,7 @@ def round_table(runs: pd.DataFrame) -> str:
                 ours = f"{metric.read(stored, f'round/{round_}'):.{metric.decimals}f}"
                 row[metric.label] = ours + (f" ({theirs.text})" if theirs else "")
             rows.append(row)
-    return markdown(pd.DataFrame(rows).drop_duplicates(["Method", "Round"]))
+    return markdown(pd.DataFrame(rows))
 
 
 def markdown(table: pd.DataFrame) -> str:
@@ -140,19 +148,27 @@ def markdown(table: pd.DataFrame) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def provenance(runs: pd.DataFrame) -> str:
-    def listed(values: Any) -> str:
-        return " and ".join(sorted(set(map(str, values))))
+def computed_on(run: Stored) -> str:
+    used = run.record.environment
+    return re.sub(r", \d+ threads", "", f"{used['device']}, {used['precision']}")
 
+
+def hardware(runs: pd.DataFrame) -> str:
+    """The most common device and precision, and then the rows that had another."""
+    kinds = runs["stored"].map(computed_on)
+    usual, *others = kinds.value_counts().index
+    rows = (sorted(set(runs["Method"][kinds == kind])) for kind in others)
+    apart = (f"On {kind}: {'; '.join(names)}" for kind, names in zip(others, rows, strict=True))
+    return ". ".join([usual, *apart])
+
+
+def provenance(runs: pd.DataFrame) -> str:
     stored = list(runs["stored"])
-    used = [run.record.environment for run in stored]
-    seeds = listed(run.job.partition.seed for run in stored)
-    devices = listed(re.sub(r", \d+ threads", "", each["device"]) for each in used)
+    seeds = " and ".join(map(str, sorted({run.job.partition.seed for run in stored})))
     size = source(stored[0].job.data.name).size
     whole = runs["images"].iloc[0] == size.train
     scale = "the paper's size" if whole else f"**not the paper's size**, which is {size.train:,}"
-    precisions = listed(each["precision"] for each in used)
-    return f"{runs['study'].iloc[0]}: {scale}. Seed {seeds}; {devices}, {precisions}."
+    return f"{runs['study'].iloc[0]}: {scale}. Seed {seeds}; {hardware(runs)}."
 
 
 def is_brief(study: pd.DataFrame) -> bool:
@@ -165,7 +181,7 @@ def sections(runs: pd.DataFrame) -> Iterator[str]:
         if not is_brief(study):
             whole, cut = study[study["whole"]], study[~study["whole"]]
             tables = [accuracy_table(whole)] if len(whole) else []
-            tables += [round_table(cut)] if len(cut) else []
+            tables += [ROUND_CAPTION, round_table(cut)] if len(cut) else []
             yield "\n".join([provenance(study) + "\n", *tables])
 
 
@@ -207,8 +223,8 @@ def picture(runs: pd.DataFrame) -> bytes:
 
 
 def headline(runs: pd.DataFrame) -> pd.DataFrame:
-    """The largest study on each backbone, and the first that has Fed-Duet."""
-    duet = runs[runs["row"].str.startswith("fedduet")]
+    """The largest study on each backbone, and the first that has a whole run of Fed-Duet."""
+    duet = runs[runs["row"].str.startswith("fedduet") & runs["whole"]]
     studies = [*runs.groupby("backbone")["study"].first(), *duet["study"].head(1)]
     return runs[runs["study"].isin(studies) & ~runs["trial"]]
 

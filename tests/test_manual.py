@@ -50,7 +50,7 @@ def test_the_measured_rows_of_table_1_are_comparable_with_the_paper_on_one_seed(
 
 def test_the_readme_shows_fed_duet_beside_zero_shot_on_the_same_images():
     runs = results.headline(results.read_runs(ROOT / "measured"))
-    rows = runs.groupby("study")["row"].agg(set)
+    rows = runs[runs["whole"]].groupby("study")["row"].agg(set)
     assert any({"fedduet", "zeroshot"} <= study for study in rows)
 
 
@@ -64,6 +64,27 @@ def test_a_studys_tables_by_hand(tmp_path):
     assert "| *FedCLIP, as printed* | 78.21 / 70.12 |" in text
     assert re.search(r"\| Fed-Duet \(released code\) \| 1 \| [\d.]+ \(94\.66\) \|", text)
     assert "**not the paper's size**" in text
+
+
+def test_all_rounds_come_from_the_longest_run(tmp_path):
+    config = {"preset": "paper", "datasets": "cifar100", "methods": "fedduet", "seeds": 1}
+
+    def table_after(rounds):
+        fakes.finish(Output(Plan(config | {"stop_after_round": rounds}, tmp_path), "table19"))
+        return results.round_table(results.read_runs(tmp_path))
+
+    alone = table_after(4)
+    assert re.findall(r"\| Fed-Duet \| (\d+) ", alone) == ["1", "2", "3", "4"]
+    assert [table_after(rounds) for rounds in (1, 2, 3)] == [alone] * 3
+
+
+def test_a_row_from_other_hardware_is_named(tmp_path):
+    config = {"preset": "quick", "partitions": "iid", "methods": "zeroshot,fedclip,fed_ridge"}
+    fakes.finish(Output(Plan(config, tmp_path), "table1"))
+    (path,) = tmp_path.glob("runs/fed_ridge/*/*/record.json")
+    path.write_text(path.read_text().replace('"An abacus"', '"CPU, 2 threads"'))
+    expected = "An abacus, float32. On CPU, float32: Federated ridge"
+    assert results.hardware(results.read_runs(tmp_path)) == expected
 
 
 def test_a_row_says_whose_settings_it_has(tmp_path):
