@@ -227,7 +227,7 @@ def main() -> None:
     steps = options.steps or (1 if device.type == "cpu" else 20)
     if options.authors:
         header, *lines = side_by_side.compare(
-            options.authors, options.architecture, options.repeats
+            options.authors, options.architecture, max(steps, options.repeats)
         )
         lines += fedclip_rows(options.architecture, steps, options.repeats)
         write_text(options.output, table := as_csv(header, lines).decode())
