@@ -150,7 +150,8 @@ def markdown(table: pd.DataFrame) -> str:
 
 def computed_on(run: Stored) -> str:
     used = run.record.environment
-    return re.sub(r", \d+ threads", "", f"{used['device']}, {used['precision']}")
+    devices = re.sub(r", \d+ threads", "", used["device"]).split(" then ")
+    return f"{' then '.join(dict.fromkeys(devices))}, {used['precision']}"
 
 
 def hardware(runs: pd.DataFrame) -> str:
