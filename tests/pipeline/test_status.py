@@ -14,6 +14,7 @@ import pytest
 from fedduet.cli import main
 from fedduet.cli.console import logging_to
 from fedduet.core.errors import UserError
+from fedduet.core.source_code import ROOT
 from fedduet.paper.output import Output
 from fedduet.pipeline import gpus
 from fedduet.pipeline import progress as attempt
@@ -21,6 +22,9 @@ from fedduet.pipeline.cost import work as workload
 from fedduet.pipeline.plan import Plan
 from fedduet.pipeline.progress import Attempt, standing
 from fedduet.pipeline.status import describe
+from fedduet.runs.bundle import RUNS
+from fedduet.runs.jobs import Run
+from fedduet.runs.record import Record
 from tests import fakes
 from tests.project import wait_for
 
@@ -152,6 +156,22 @@ def test_a_larger_job_asks_for_more(tmp_path):
     assert workload.megabytes(full) > workload.megabytes(cifar)
     quick = Plan({"preset": "quick", "validation": 0.25}, tmp_path)
     assert workload.images(quick.data("cifar100")) == (3000, 1000)
+
+
+def test_without_a_gpu_a_job_asks_for_the_time_that_two_cores_need(tmp_path):
+    plan = Plan({"preset": "paper"}, tmp_path)
+    run, inversion = plan.run("zeroshot", "cifar100", "iid", 5, 1), plan.inversion("cifar100", 1)
+    assert workload.minutes(run.features, on_cpu=True) == 30 + 334  # 60,000 at three a second
+    assert workload.minutes(inversion, on_cpu=True) == 30 + 67  # 4 pictures, 1,000 steps of 1 s
+    assert workload.minutes(run.data, on_cpu=True) == workload.minutes(run.data)
+
+
+def test_no_measured_run_outlasted_its_request_for_a_cpu():
+    records = [Record.read(path) for path in (ROOT / "measured").glob(RUNS)]
+    assert records
+    for record in records:
+        asked = workload.minutes(Run(**record.run), on_cpu=True)
+        assert sum(record.seconds.values()) < 60 * asked, record.key
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])

@@ -71,6 +71,15 @@ def test_a_job_has_no_more_threads_than_the_cores_and_a_gpu_to_itself(project):
     assert "device='auto', threads=1, compile=False, gpu=0" in output
 
 
+def test_a_job_asks_for_more_time_without_a_gpu(project):
+    def asked(device):
+        output = snakemake(project, "-n", "--config", "methods=fedavg", f"device={device}")
+        (minutes,) = re.findall(r"runtime=(\d+)", output)
+        return int(minutes)
+
+    assert (asked("auto"), asked("cpu")) == (30 + 2, 30 + 150)  # the work is 90 s on a GPU
+
+
 def test_a_cut_record_is_named_kept_and_made_again(project):
     before = values(project)
     (path,) = project.glob("results/runs/zeroshot/*/*/record.json")

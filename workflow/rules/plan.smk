@@ -107,7 +107,7 @@ def minutes(wildcards, attempt):
     """A group asks for the sum over its runs."""
     sharing = workflow.group_settings.group_components.get(short_runs(wildcards), 1)
     limit = max(1, PLAN.config.time_limit // int(sharing))
-    return min(work.minutes(planned(wildcards)) * attempt, limit)
+    return min(work.minutes(planned(wildcards), on_cpu=not GPUS) * attempt, limit)
 
 
 def megabytes(wildcards, attempt):

@@ -10,6 +10,7 @@ from fedduet.backbone.jobs import Features
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
+from fedduet.evaluation.jobs import Inversion
 from fedduet.runs.jobs import Run
 
 
@@ -47,6 +48,9 @@ class Pace(NamedTuple):
 
 NOMINAL = Pace(step=3 / 300, prediction=1 / 300)
 """300 forward passes of ViT-B/16 a second, and three for a step: slow for any current GPU."""
+
+CPU_SLOWDOWN = 100
+"""Two CPU cores make three of those passes a second, in float32."""
 
 
 def images(data: Data) -> tuple[float, float]:
@@ -92,14 +96,18 @@ def is_light(job: Job) -> bool:
     return "runs_tower" not in job.traits and not job.settings.get("random_crop")
 
 
-def minutes(job: Job) -> int:
-    seconds = 0.0
+def minutes(job: Job, on_cpu: bool = False) -> int:
+    seconds, slowdown = 0.0, CPU_SLOWDOWN if on_cpu else 1
     if isinstance(job, Run):
-        seconds = NOMINAL.seconds(job)
+        seconds = slowdown * NOMINAL.seconds(job)
         if is_light(job):
             return 5 + math.ceil(seconds / 600)
-    elif isinstance(job, Data | Features):
-        seconds = NOMINAL.prediction * sum(images(job if isinstance(job, Data) else job.data))
+    elif isinstance(job, Features):
+        seconds = slowdown * NOMINAL.prediction * sum(images(job.data))
+    elif isinstance(job, Inversion):
+        seconds = slowdown * NOMINAL.step * max(job.steps) * len(job.attacks)
+    elif isinstance(job, Data):  # it never has a GPU
+        seconds = NOMINAL.prediction * sum(images(job))
     return 30 + math.ceil(seconds / 60)
 
 
