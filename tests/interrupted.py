@@ -23,7 +23,7 @@ def build_and_signal(run, results, number=None, at=None, overhead=math.inf):
     checkpoint.OVERHEAD, exchange = overhead, train.Federation._exchange
 
     def signalling(self, kind, task, round_, *rest):
-        exchange(self, kind, task, round_, *rest)
+        yield from exchange(self, kind, task, round_, *rest)
         if (task.index, round_) == at:
             os.kill(os.getpid(), number)
 

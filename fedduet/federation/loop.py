@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any
 
@@ -34,6 +35,16 @@ def seeded(device: torch.device, *purpose: int | str) -> Iterator[np.random.Gene
         yield rng
 
 
+@dataclass
+class Underway:
+    """What the present exchange has gathered from the clients that have worked so far."""
+
+    uploads: Uploads = field(default_factory=Uploads)
+    notes: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    traffic: Counter[str] = field(default_factory=Counter)
+    added_memory: list[int] = field(default_factory=list)
+
+
 class Federation:
     """A server and its clients, simulated in turn on one backbone.
 
@@ -61,8 +72,10 @@ class Federation:
         """In all, and what a typical client's work adds to the weights and data that are there."""
         self._links = [Link(client, self._count) for client in self.order]
         self.deployed: dict[int, Message] = {}
-        self._bytes: Counter[str] = Counter()
         self._tap = tap
+        self._underway = Underway()
+        self._restored: Counter[tuple[int, int]] = Counter()
+        """By task and round, how many exchanges had finished when the restored state was saved."""
 
     def learn(
         self,
@@ -71,31 +84,41 @@ class Federation:
         after_round: Callable[[int], None] | None = None,
         rounds_done: int = 0,
         stop_after: int | None = None,
+        after_client: Callable[[float], None] | None = None,
     ) -> None:
         """Run one task, or the rest of it, and leave every client ready to predict.
 
         With `stop_after`, the task closes after so many rounds, as if the others had no clients.
+        The federation can be saved whenever `after_round` or `after_client` is called. The latter
+        is given the share of the present round's turns that are done, which is 0 outside a round.
         """
         method = self.method
         present = [client for client in self.order if len(shards[client])]
 
-        for exchange in [] if rounds_done else method.opening():
-            self._exchange(exchange, task, -1, present, shards)
+        def run(exchanges: list[Exchange], round_: int, clients: list[int]) -> None:
+            finished = self._restored.pop((task.index, round_), 0)
+            for number, exchange in enumerate(exchanges[finished:], start=finished):
+                for worked in self._exchange(exchange, task, round_, clients, shards):
+                    share = (number + worked / len(clients)) / len(exchanges)
+                    if after_client:
+                        after_client(share if 0 <= round_ < method.rounds else 0)
+
+        if not rounds_done:
+            run(method.opening(), -1, present)
 
         phases = method.phases()
         if len({phase.name for phase in phases}) < len(phases):  # they would share their seeds
             raise UserError(f"{type(method).__name__}: two of its phases have one name.")
         for round_ in range(rounds_done, min(stop_after or method.rounds, method.rounds)):
-            for phase in phases:
-                self._exchange(phase, task, round_, self._sample(present, task, round_), shards)
+            run(phases, round_, self._sample(present, task, round_))
             if after_round:
                 after_round(round_)
 
-        for exchange in method.closing():
-            self._exchange(exchange, task, method.rounds, present, shards)
+        run(method.closing(), method.rounds, present)
 
         deploy = Exchange("deploy", self._receive, method.deploy)
-        self._exchange(deploy, task, method.rounds, self.order, shards)
+        for _ in self._exchange(deploy, task, method.rounds, self.order, shards):
+            pass  # these downloads are in no checkpoint, so the run cannot be saved between them
 
     def predictor(self, client: int, classes: Classes) -> Predictor:
         """The client's classifier after a task, valid until the next one is made."""
@@ -119,18 +142,44 @@ class Federation:
         return checked
 
     def states(self) -> dict[str, State]:
-        """All that the next round depends on. Later rounds leave these copies as they are."""
+        """All the tensors that later work depends on. That work leaves these copies as they are."""
         states = {"server": dict(self.server)}
         for client, link in enumerate(self._links):
             states[f"client/{client}"] = dict(self.clients[client])
             states[f"held/{client}"] = link.held()
+        for client, upload in self._underway.uploads.replies().items():
+            states[f"upload/{client}"] = dict(upload)
         return states
 
-    def restore(self, states: Mapping[str, State]) -> None:
+    def facts(self) -> dict[str, Any]:
+        """What must be saved beside `states`, as plain data."""
+        underway = self._underway
+        return {
+            "exchanges": list(self.log),
+            "added_memory": self.added_memory,
+            "peak_memory": self.peak_memory,
+            "underway": {
+                "notes": {str(client): dict(noted) for client, noted in underway.notes.items()},
+                "traffic": dict(underway.traffic),
+                "added_memory": list(underway.added_memory),
+            },
+        }
+
+    def restore(self, states: Mapping[str, State], facts: Mapping[str, Any]) -> None:
         self.server = states["server"]
         for client, link in enumerate(self._links):
             self.clients[client] = states[f"client/{client}"]
             link.hold(states[f"held/{client}"])
+            if f"upload/{client}" in states:
+                self._underway.uploads.add(client, states[f"upload/{client}"])
+        self.log, self.peak_memory = facts["exchanges"], facts["peak_memory"]
+        self._restored = Counter((entry["task"], entry["round"]) for entry in self.log)
+        self.added_memory = facts.get("added_memory", 0)  # from version 2 of the checkpoint
+        if "underway" in facts:  # from version 3
+            saved = facts["underway"]
+            self._underway.notes |= {int(client): noted for client, noted in saved["notes"].items()}
+            self._underway.traffic.update(saved["traffic"])
+            self._underway.added_memory += saved["added_memory"]
 
     def shards(self, task: Task, images: Images, owners: np.ndarray) -> list[Examples]:
         """Each client's training images for `task`."""
@@ -150,8 +199,10 @@ class Federation:
         round_: int,
         clients: Sequence[int],
         shards: Sequence[Examples],
-    ) -> None:
-        notes: dict[int, dict[str, float]] = defaultdict(dict)
+    ) -> Iterator[int]:
+        """Run one exchange. After each client's work, yield how many clients have worked."""
+        underway = self._underway
+        uploads, notes, added = underway.uploads, underway.notes, underway.added_memory
 
         @contextmanager
         def turn(hook: str, client: int) -> Iterator[Turn]:
@@ -159,8 +210,10 @@ class Federation:
             with seeded(self.device, *purpose) as rng:
                 yield Turn(task, round_, client, rng, notes[client])
 
-        uploads, added = Uploads(), []
-        for client in clients:
+        worked = set(uploads.replies())  # before the run was stopped
+        for number, client in enumerate(clients, start=1):
+            if client in worked:
+                continue
             with turn("send", client) as now:
                 check_message(self.method, sent := exchange.send(self.server, now), "a download")
                 message = self._links[client].down(sent)
@@ -171,6 +224,7 @@ class Federation:
             added.append(peak - held - shards[client].held_bytes())
             check_message(self.method, reply, "an upload")
             uploads.add(client, self._links[client].up(reply))
+            yield number
         if replies := uploads.replies():
             before = dict(self.server)
             with turn("merge", -1) as now:
@@ -185,11 +239,12 @@ class Federation:
                 "round": round_,
                 "exchange": exchange.name,
                 "clients": sorted(clients),
-                "bytes_down": self._bytes.pop("down", 0),
-                "bytes_up": self._bytes.pop("up", 0),
+                "bytes_down": underway.traffic["down"],
+                "bytes_up": underway.traffic["up"],
                 "notes": {str(client): noted for client, noted in sorted(notes.items()) if noted},
             }
         )
+        self._underway = Underway()
 
     def _sample(self, present: list[int], task: Task, round_: int) -> list[int]:
         count = max(1, round(self.schedule.participation * len(present)))
@@ -202,6 +257,6 @@ class Federation:
         return {}
 
     def _count(self, direction: str, client: int, payload: Message) -> None:
-        self._bytes[direction] += size(payload)
+        self._underway.traffic[direction] += size(payload)
         if self._tap:
             self._tap(direction, client, payload)

@@ -247,6 +247,16 @@ class Plan:
             **precision,
         )
         self._remember(run := as_stored(run, self.results))
+        if first_task_only and not run.stop_after_round:
+            self._remember(run := self._finished_or_longer(run))
+        return run
+
+    def _finished_or_longer(self, run: Run) -> Run:
+        """`run`, unless only a longer one has finished. That one has the same first task."""
+        for stop in [*range(1, run.partition.tasks), None]:
+            longer = run.replaced(stop_after_task=stop)
+            if longer.output(self.results).exists():
+                return longer
         return run
 
     def _unseen(self, entry: str) -> Data:
@@ -256,7 +266,7 @@ class Plan:
         return plan.data(plan.listed_datasets[0])
 
     def _stop(self, settings: MethodSettings, tasks: int, first_task_only: bool) -> dict[str, Any]:
-        """A stop at the run's own end is none."""
+        """Ignore a stop that falls at the end of the run."""
         task, round_ = self.config.stop_after_task, self.config.stop_after_round
         task = task or (1 if round_ else tasks)
         if task > (most := 1 if first_task_only else tasks):

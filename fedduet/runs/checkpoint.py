@@ -1,4 +1,4 @@
-"""Saving a run between rounds. Random state needs no saving: it is derived from the position."""
+"""Saving a run part-way. Random state needs no saving: it is derived from the position."""
 
 import json
 import logging
@@ -16,14 +16,14 @@ from fedduet.core.files import Format
 from fedduet.federation.state import State
 
 log = logging.getLogger(__name__)
-FORMAT = Format("fedduet-checkpoint", 2)
+FORMAT = Format("fedduet-checkpoint", 3)
 OVERHEAD = 0.05
 """The share of a run's time that saving may take."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run after `rounds` rounds of `task`."""
+    """A run after `rounds` rounds of `task`, and perhaps after some clients' work beyond them."""
 
     task: int
     rounds: int
@@ -73,11 +73,19 @@ class Checkpoint:
         return [value._version for state in self.states.values() for value in state.values()]
 
 
+def read_if_whole(path: Path) -> Checkpoint | None:
+    try:
+        return Checkpoint.read(path) if path.exists() else None
+    except Damaged as error:
+        log.warning("%s is damaged (%s), so its work is done again.", path, error.reason)
+        return None
+
+
 class Keeper:
     """Keeps a run's one checkpoint file, and removes it when the `with` block succeeds.
 
-    Full tuning has gigabytes of state, so a round is saved only within `OVERHEAD`. The latest
-    round that was not is saved when the run is stopped or fails.
+    Full tuning has gigabytes of state, so a checkpoint is written only within `OVERHEAD`. If the
+    last one that was offered has not been written, it is written when the run is stopped or fails.
     """
 
     def __init__(self, path: Path) -> None:
@@ -85,15 +93,16 @@ class Keeper:
         self._unsaved: tuple[Checkpoint, list[int]] | None = None
 
     def latest(self) -> Checkpoint | None:
-        try:
-            return Checkpoint.read(self.path) if self.path.exists() else None
-        except Damaged as error:
-            log.warning("%s is damaged (%s), so the run starts again.", self.path, error.reason)
-            return None
+        return read_if_whole(self.path)
+
+    def is_due(self) -> bool:
+        """Whether a checkpoint that is offered now would be written."""
+        return time.monotonic() >= self._due
 
     def offer(self, checkpoint: Checkpoint) -> None:
         self._unsaved = checkpoint, checkpoint.versions()
-        if (started := time.monotonic()) >= self._due:
+        if self.is_due():
+            started = time.monotonic()
             checkpoint.write(self.path)
             self._unsaved, self._due = None, started + (time.monotonic() - started) / OVERHEAD
 

@@ -74,6 +74,9 @@ class Run(OnTowers):
         """The tasks that it learns."""
         return self.stop_after_task or self.partition.tasks
 
+    def unstopped(self) -> "Run":
+        return self.replaced(stop_after_task=None, stop_after_round=None)
+
     def keyed(self) -> dict[str, Any]:
         settings = {name: v for name, v in self.settings.items() if name not in self.as_before}
         return super().keyed() | {"settings": settings}

@@ -37,6 +37,7 @@ from fedduet.runs.checkpoint import Checkpoint, Keeper
 from fedduet.runs.jobs import CHECKPOINT, Run
 from fedduet.runs.provenance import provenance, save_sources
 from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
+from fedduet.runs.stops import Stops
 
 log = logging.getLogger(__name__)
 DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
@@ -55,6 +56,7 @@ def build(job: Run, results: Path, compute: Compute = AUTO) -> None:
                 raise
             training.forfeit(str(error))
         training.write(job.output(results))
+    training.stops.remove_earlier()
 
 
 def spare_record(job: Run, results: Path) -> Path:
@@ -92,7 +94,7 @@ def _images(
 
 
 class Training:
-    """A federation and its evaluator, which can be saved after any round."""
+    """A federation and its evaluator, which can be saved after any client's work."""
 
     def __init__(self, job: Run, results: Path, keeper: Keeper, compute: Compute = AUTO) -> None:
         self.job, self.keeper, split, device = job, keeper, job.partition, choose_device(compute)
@@ -128,7 +130,7 @@ class Training:
             cached = cache.FORMAT.read_json(job.features.output(results)).get("precision")
             if cached not in (None, precision.partition(",")[0]):
                 self.hardware["precision"] = [f"{precision}, on features in {cached}"]
-        self._spare = spare_record(job, results)
+        self._spare, self.stops = spare_record(job, results), Stops(job, results)
         self._source = provenance(job) | {"copy": save_sources(results, job.unit)}
         self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
         self.trained_parameters = 0
@@ -156,34 +158,49 @@ class Training:
     def learn(self, task: Task, rounds_done: int) -> None:
         """The rest of a task, and its scores."""
         federation, evaluator = self.federation, self.evaluator
+        is_last = task is self.tasks[-1]
+        stop = self.job.stop_after_round if is_last else None
+        rounds = federation.method.rounds
+
+        def after_client(share: float) -> None:
+            if self.keeper.is_due():  # with many clients, even gathering their states takes time
+                self._spent("training")
+                self.keeper.offer(self._checkpoint(task.index, rounds_done))
+                if 0 < share < 1:
+                    text = f"{share:.0%} of round {rounds_done + 1} of {rounds}"
+                    self._report(task, rounds_done + share, text)
 
         def after_round(round_: int) -> None:
+            nonlocal rounds_done
+            rounds_done = round_ + 1
             evaluator.trace(task, partial(federation.preview, task), round_)
             self._spent("training")
-            self._reach(task.index, round_ + 1)
-            self._report(task, round_ + 1, f"round {round_ + 1} of {federation.method.rounds}")
+            checkpoint = self._checkpoint(task.index, rounds_done)
+            if rounds_done == stop:
+                self.stops.save(checkpoint)
+            self.keeper.offer(checkpoint)
+            self._report(task, rounds_done, f"round {rounds_done} of {rounds}")
             self._track(self._tracker.after_round, task, round_)
 
         shards = federation.shards(task, self.images, self.owners)
-        stop = self.job.stop_after_round if task is self.tasks[-1] else None
-        federation.learn(task, shards, after_round, rounds_done, stop)
+        federation.learn(task, shards, after_round, rounds_done, stop, after_client)
         self._spent("training")
-        accuracy = evaluator.score(task, federation.predictor, final=task is self.tasks[-1])
+        accuracy = evaluator.score(task, federation.predictor, final=is_last)
         self._spent("evaluation")
-        if task is not self.tasks[-1]:  # the last downloads are in no checkpoint, and may be saved
-            self._reach(task.index + 1, 0)
-        self._report(task, federation.method.rounds + 1, f"accuracy {accuracy:.2f}%")
+        if not is_last:  # the last downloads are in no checkpoint, and may be saved
+            self.keeper.offer(self._checkpoint(task.index + 1, 0))
+        elif self.job.stop_after_task and not stop:
+            self.stops.save(self._checkpoint(task.index + 1, 0))
+        self._report(task, (stop or rounds) + 1, f"accuracy {accuracy:.2f}%")
         self._track(self._tracker.after_task, task, accuracy)
 
     def resume(self) -> tuple[int, int]:
         """Take up the saved state, if any. Returns the task that is due, and its rounds done."""
-        if (saved := self.keeper.latest()) is None:
+        if (saved := self.stops.furthest(self.keeper.latest())) is None:
             return 0, 0
-        facts, federation = saved.facts, self.federation
-        federation.restore(saved.states)
-        federation.log, federation.peak_memory = facts["exchanges"], facts["peak_memory"]
+        facts = saved.facts
+        self.federation.restore(saved.states, facts)
         self.evaluator.counts = Counts.read(facts["counts"])
-        federation.added_memory = facts.get("added_memory", 0)
         self.trained_parameters = facts.get("trained_parameters", 0)
         self.evaluator.arrays, self.seconds = saved.arrays, facts["seconds"]
         for name, earlier in facts["hardware"].items():
@@ -226,18 +243,15 @@ class Training:
         record.write(self._spare)
         record.write(path)
 
-    def _reach(self, task: int, rounds: int) -> None:
-        facts = {
-            "exchanges": list(self.federation.log),
-            "added_memory": self.federation.added_memory,
-            "peak_memory": self.federation.peak_memory,
+    def _checkpoint(self, task: int, rounds: int) -> Checkpoint:
+        facts = self.federation.facts() | {
             "trained_parameters": self.trained_parameters,
             "counts": self.evaluator.counts.packed(),
             "seconds": dict(self.seconds),
             "hardware": self.hardware,
         }
-        states, arrays = self.federation.states(), dict(self.evaluator.arrays)
-        self.keeper.offer(Checkpoint(task, rounds, states, arrays, facts))
+        arrays = {n: v for n, v in self.evaluator.arrays.items() if not n.startswith("final/")}
+        return Checkpoint(task, rounds, self.federation.states(), arrays, facts)
 
     def _count_parameters(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         stepped = sum(p.numel() for group in optimiser.param_groups for p in group["params"])
@@ -253,8 +267,11 @@ class Training:
         self.seconds[on] += (now := time.perf_counter()) - self._clock
         self._clock = now
 
-    def _report(self, task: Task, steps: int, text: str) -> None:
+    def _report(self, task: Task, steps: float, text: str) -> None:
         """A task's steps are its rounds and its scoring."""
-        done = (task.index + steps / (self.federation.method.rounds + 1)) / len(self.tasks)
+        rounds = self.federation.method.rounds
+        before = task.index * (rounds + 1)
+        in_all = (len(self.tasks) - 1) * (rounds + 1) + (self.job.stop_after_round or rounds) + 1
+        done = (before + steps) / in_all
         place = f"task {task.index + 1} of {len(self.tasks)}"
         log.info("%s: %s, %s", self.job.name, place, text, extra={"done": done})

@@ -1,6 +1,7 @@
 """Runs that are killed, stopped, or left with damaged files or no room."""
 
 import errno
+import math
 import multiprocessing
 import pickle
 import resource
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 from fedduet.core.errors import Damaged, Stopped, UserError
+from fedduet.federation.loop import Federation
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import method_names
@@ -82,7 +84,7 @@ def test_a_killed_run_resumes_to_the_same_result(plan, method):
 @pytest.mark.process
 def test_sigterm_saves_the_round_that_was_not_worth_saving(plan):
     run, folder = prepared(plan, "fedclip")
-    for number, expected in ((signal.SIGKILL, (0, 1)), (signal.SIGTERM, (1, 2))):
+    for number, expected in ((signal.SIGKILL, (0, 0)), (signal.SIGTERM, (1, 2))):
         assert apart(run, plan.results, number, (1, 2), 1e-9) != 0
         saved = Checkpoint.read(folder / CHECKPOINT)
         assert (saved.task, saved.rounds) == expected
@@ -99,6 +101,68 @@ def test_a_cut_checkpoint_is_named_and_the_run_starts_again(plan, caplog):
     run.build(plan.results)
     assert f"{path} is damaged" in caplog.text
     assert outcome(folder) == alone
+
+
+@pytest.mark.parametrize("method", [*method_names(), "fedduet:released"])
+def test_a_run_that_is_stopped_after_every_client_ends_as_one_left_alone(plan, method, monkeypatch):
+    run, folder = prepared(plan.varied({"rounds": 2}), method)
+    run.build(plan.results)
+    alone, offer, stops = outcome(folder), Keeper.offer, []
+    shutil.rmtree(folder)
+
+    def save_and_stop(keeper, saved):
+        offer(keeper, saved)
+        if any(owner.startswith("upload/") for owner in saved.states):
+            stops.append(saved.task)
+            raise Stopped
+
+    monkeypatch.setattr(checkpoint, "OVERHEAD", math.inf)
+    monkeypatch.setattr(Keeper, "offer", save_and_stop)
+    turns = sum(len(entry["clients"]) for entry in alone[1] if entry["exchange"] != "deploy")
+    for _ in range(turns):
+        with pytest.raises(Stopped):
+            run.build(plan.results)
+    run.build(plan.results)
+    assert len(stops) == turns
+    assert outcome(folder) == alone
+
+
+@pytest.mark.parametrize("method", ["fedduet", "fed_ewc"])
+def test_ever_longer_runs_together_cost_one_run(plan, method, monkeypatch):
+    stops = [(1, 1), (1, None), (2, 2), (None, None)]
+    plans = [plan.varied({"stop_after_task": t, "stop_after_round": r}) for t, r in stops]
+    runs, alone = [], []
+    for each in reversed(plans):  # the longest first, so that none can go on from another
+        run, folder = prepared(each, method, seed=1)
+        run.build(plan.results)
+        runs.insert(0, run)
+        alone.insert(0, outcome(folder))
+        shutil.rmtree(folder)
+    shutil.rmtree(plan.results / "store/stopped")
+
+    trained, exchange = [], Federation._exchange
+
+    def noting(self, kind, task, round_, *rest):
+        if kind.name == "round":
+            trained.append((task.index, round_))
+        return exchange(self, kind, task, round_, *rest)
+
+    monkeypatch.setattr(Federation, "_exchange", noting)
+    for run, expected in zip(runs, alone, strict=True):
+        run.build(plan.results)
+        assert outcome(run.output(plan.results).parent) == expected
+        assert len(list(plan.results.glob("store/stopped/*/*"))) == bool(run.stop_after_task)
+    assert trained == [(task, round_) for task in (0, 1) for round_ in (0, 1, 2)]
+
+
+@pytest.mark.parametrize("stop", [2, None])
+def test_tables_19_and_20_read_the_first_task_of_a_longer_run(tmp_path, stop):
+    config = {"methods": "fedduet", "partitions": "iid"}
+    longer = fakes.finish(Output(Plan(config | {"stop_after_task": stop}, tmp_path), "table1"))
+    for name in ("table19", "table20"):
+        output = Output(Plan(config, tmp_path), name)
+        assert list(output.jobs) == list(longer.jobs)
+        output.publish()
 
 
 def test_a_checkpoint_keeps_types_and_stores_a_shared_tensor_once(tmp_path):
