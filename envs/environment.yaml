@@ -7,6 +7,7 @@ dependencies:
   - pip
   - pip:
       - cloudpickle==3.1.3
+      - huggingface_hub==2.8.0
       - Jinja2==3.1.6
       - matplotlib==3.11.2
       - numpy==2.4.6

@@ -10,15 +10,17 @@ import numpy as np
 
 from fedduet.config.spelling import row_name
 from fedduet.core.errors import UserError
-from fedduet.evaluation.metrics import accuracy_by
+from fedduet.core.job import Job
+from fedduet.evaluation.metrics import Accuracy, accuracy_by
 from fedduet.paper.cell_specs import grid
 from fedduet.paper.measures import Stored
 from fedduet.paper.targets import Part
 from fedduet.pipeline.plan import Plan
+from fedduet.pipeline.progress import Attempt
 from fedduet.plugins.own_methods import import_method
 from fedduet.runs.bundle import RUNS
 from fedduet.runs.jobs import Models
-from fedduet.runs.record import Record
+from fedduet.runs.record import IMPORTED, Record
 from fedduet.runs.repair import ensure, set_aside
 
 if TYPE_CHECKING:
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from fedduet.runs.classifier import Classifier
 
 __all__ = ["Result", "UserError", "load_model", "result", "runs", "train"]
+
+log = logging.getLogger(__name__)
+PERSONAL = ("fedduet", "fedweit", "local_only", "pfedmoap")
 
 
 class Result(NamedTuple):
@@ -47,8 +52,21 @@ class Result(NamedTuple):
 
     @property
     def clients(self) -> np.ndarray:
-        """[tasks, clients]: each client's accuracy on its share of the seen test images."""
-        return accuracy_by(self.record.counts, "client")
+        """[tasks, clients]: each client's accuracy on the test images seen so far.
+
+        Under `evaluation: dealt` a client scores only a random share of them. Clients with one
+        model then all get its accuracy on all shares, and those with models of their own get NaN.
+        """
+        by_client = accuracy_by(self.record.counts, "client")
+        run, data = self.record.run, self.record.data
+        if run.get("evaluation", "dealt") != "dealt" or by_client.shape[1] == 1:
+            return by_client
+        # Earlier records do not say so, and had models by client only where that was declared.
+        if data.get("personal", run["method"] in PERSONAL or "personal" in run.get("traits", ())):
+            log.warning("A client's own accuracy is measured only with `evaluation: full`.")
+            return np.full_like(by_client, np.nan)
+        pooled = np.array(Accuracy(self.record.counts).steps)
+        return np.repeat(pooled[:, None], by_client.shape[1], axis=1)
 
 
 def train(
@@ -70,17 +88,29 @@ def train(
     chosen = zip(keys, (method, dataset, partition, tasks, seed), strict=True)
     given = dict(config or {}) | {key: [value] for key, value in chosen if value is not None}
     plan = Plan(given, folder := Path(results).expanduser())
-    logging.getLogger(__name__).info(plan.banner())
+    log.info(plan.banner())
     datasets = tuple(plan.listed_datasets[:1] or ["cifar100"])
     row = row_name(method.strip(), plan.methods)
     run = plan.run(row, *grid(plan, Part("", datasets=datasets))[0], plan.config.seeds[0])
     set_aside([run], folder)
+    if run.output(folder).with_name(IMPORTED).exists() and run.output(folder).exists():
+        log.info("%s: this result was imported, and not trained here.", run.name)
+    elif run.output(folder).exists():
+        log.info("%s: this result is stored, from an earlier call.", run.name)
     models = []
     if save:
         import_method(run.method, run.user_code)  # so that `load_model` finds it in this process
-        first = ensure(Models(run=run), folder, plan.config.compute())
+        first = _built(Models(run=run), plan)
         models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]
-    return _result(ensure(run, folder, plan.config.compute()), models)
+    return _result(_built(run, plan), models)
+
+
+def _built(job: Job, plan: Plan) -> Path:
+    """Meanwhile `fedduet status` and `fedduet clean` see the job as running."""
+    if not (output := job.output(plan.results)).exists():
+        with Attempt(output, None):
+            ensure(job, plan.results, plan.config.compute())
+    return output
 
 
 def runs(results: Path | str = "results") -> "pd.DataFrame":

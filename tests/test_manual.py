@@ -82,7 +82,7 @@ def test_a_row_from_other_hardware_is_named(tmp_path):
     config = {"preset": "quick", "partitions": "iid", "methods": "zeroshot,fedclip,fed_ridge"}
     fakes.finish(Output(Plan(config, tmp_path), "table1"))
     (path,) = tmp_path.glob("runs/fed_ridge/*/*/record.json")
-    path.write_text(path.read_text().replace('"An abacus"', '"CPU, 1 threads then CPU, 2 threads"'))
+    fakes.rewrite(path, '"An abacus"', '"CPU, 1 threads then CPU, 2 threads"')
     expected = "An abacus, float32. On CPU, float32: Federated ridge"
     assert results.hardware(results.read_runs(tmp_path)) == expected
 

@@ -18,6 +18,7 @@ STANDARD = (
 
 def folder_checksum(folder: Path, checksum: Callable[[Path], str] = sha256) -> str:
     """Identifies a model by the content of its configuration and weights, wherever it lies."""
+    _refuse_transformers(folder)
     if not (folder / CONFIG).is_file():
         raise UserError(f"backbone: there is no {folder / CONFIG}.")
     weights = sorted(p for p in folder.iterdir() if p.suffix in (".safetensors", ".bin", ".pth"))
@@ -39,9 +40,25 @@ def checkpoint_checksum(
     """Of one file of weights, with an architecture's name or else the configuration beside it."""
     if not file.is_file():
         raise UserError(f"backbone: there is no {file}.")
+    if not architecture:
+        _refuse_transformers(file.parent)
     if not architecture and not file.with_name(CONFIG).is_file():
         raise UserError(
             f"backbone: there is no {CONFIG} beside {file}, so name its architecture, as in "
             f"ViT-B-16-quickgelu:{file}"
         )
     return f"{architecture or checksum(file.with_name(CONFIG))}+{checksum(file)}"
+
+
+def _refuse_transformers(folder: Path) -> None:
+    theirs = folder / "config.json"
+    if (
+        not (folder / CONFIG).is_file()
+        and theirs.is_file()
+        and b"model_type" in theirs.read_bytes()
+    ):
+        raise UserError(
+            f"backbone: {folder} is in the format of the transformers library, and fedduet reads "
+            f"open_clip's, with an {CONFIG}. For OpenAI's weights, name them, as in "
+            "ViT-B-16-quickgelu:openai."
+        )

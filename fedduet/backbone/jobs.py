@@ -21,7 +21,7 @@ class Weights(Job):
     unkeyed = frozenset({"source"})
 
     source: str
-    """NAME:TAG, hf-hub:ID or local-dir:FOLDER."""
+    """NAME:TAG, hf-hub:ID@COMMIT or local-dir:FOLDER."""
     identity: str
     """The source itself, or a folder's checksum."""
 

@@ -106,7 +106,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("clean", "list what no target of this configuration uses", *planned)
     add("--remove", action="store_true", help="remove it, apart from runs")
-    add("--runs", action="store_true", help="with --remove, remove the unused runs too")
+    add(
+        "--runs",
+        nargs="*",
+        metavar="KEY",
+        help="with --remove, these runs too; with no key, it asks",
+    )
 
     add = command("keep", "keep results across an edit that changes none of them", *planned)
     add("--since", metavar="REVISION", help="compare with this git revision, or this folder")

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from argparse import Namespace
 from contextlib import redirect_stderr
-from functools import reduce
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,11 @@ from typing import Any
 import yaml
 
 from fedduet import api
+from fedduet.cli import clean as cleaning
 from fedduet.cli.init import lay_out
-from fedduet.config import load_config, own_method_files, read_yaml, refuse_repeated_keys
+from fedduet.config import load_config, own_method_files
 from fedduet.config.spelling import method_name
+from fedduet.config.yaml_files import layered, merged, refuse_repeated_keys
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError
 from fedduet.core.files import write_text
@@ -26,17 +27,17 @@ from fedduet.data.store import Store
 from fedduet.keep import command
 from fedduet.paper.cells import as_csv
 from fedduet.paper.measures import Results
-from fedduet.paper.output import Output, checked_plan
+from fedduet.paper.output import WHOLE, Output, checked_plan
 from fedduet.paper.request import announce, read_request
 from fedduet.paper.trials import TUNED
-from fedduet.pipeline.cost.forecast import Forecast, size_text
+from fedduet.pipeline.cost.forecast import Forecast
 from fedduet.pipeline.forking import forking
 from fedduet.pipeline.plan import Plan
 from fedduet.pipeline.status import describe, failures
-from fedduet.pipeline.unused import running, unused
 from fedduet.pipeline.worker import ensure_apart, local_threads, work
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
+from fedduet.runs.record import stop_of
 from fedduet.runs.repair import ensure, set_aside
 from fedduet.runs.repeats import explain
 
@@ -129,8 +130,11 @@ def report(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    jobs = _jobs(_plan(options), options.names)
-    new, present, unfinished = bundle.export(jobs, options.results, options.to.expanduser())
+    jobs = _jobs(planned := _plan(options), options.names)
+    embedded = Output(planned, "figure6").jobs if {"figure6", *WHOLE} & set(options.names) else ()
+    new, present, unfinished = bundle.export(
+        jobs, options.results, options.to.expanduser(), embedded
+    )
     print(f"{options.to}: {new} runs added, {present} there already, {unfinished} not finished.")
 
 
@@ -143,24 +147,7 @@ def import_(options: Namespace) -> None:
 
 
 def clean(options: Namespace) -> None:
-    found = unused(_jobs(_plan(options), ["report"]), options.results)
-    doomed = [entry for entry in found if options.remove and (options.runs or not entry.trained)]
-    if doomed and (busy := running(options.results)):
-        raise UserError(f"a job is at work in {busy[0]}, and may need these. Call again later.")
-    for entry in found:
-        if entry in doomed:
-            entry.remove()
-        state = "removed" if entry in doomed else "unused"
-        print(f"{state:8}{size_text(entry.size / 1e6):>9}  {entry.folder}")
-    if not found:
-        print("Nothing is unused.")
-    elif left := [entry for entry in found if entry not in doomed]:
-        size = size_text(sum(entry.size for entry in left) / 1e6)
-        print(
-            f"{size} is unused under this configuration; "
-            "another may use it. --remove frees what can be built again, and --remove --runs the "
-            "runs too."
-        )
+    cleaning.clean(_plan(options), options.remove, options.runs)
 
 
 def keep(options: Namespace) -> None:
@@ -182,7 +169,9 @@ def render(options: Namespace) -> None:
 def train(options: Namespace) -> None:
     chosen = options.method, options.dataset, options.partition, options.tasks, options.seed
     result = api.train(*chosen, save=options.save, config=_config(options), results=options.results)
-    print(f"Avg {result.avg_acc:.2f}, Last {result.last_acc:.2f}")
+    stop = stop_of(result.record.run)
+    note = f" (stopped after {stop}, so not a whole run's)" if stop else ""
+    print(f"Avg {result.avg_acc:.2f}, Last {result.last_acc:.2f}{note}")
     print(result.path, *result.models, sep="\n")
 
 
@@ -205,7 +194,14 @@ def check(options: Namespace) -> None:
     ]
     chosen = [f"--method={options.file}", f"--public={options.public}"]
     chosen.append(f"--learn-with={json.dumps(dict(map(_assignment, options.learn_with)))}")
-    quiet = ["-q", "--tb=short", "-p", "no:cacheprovider", "--override-ini=addopts="]
+    quiet = [
+        "-q",
+        "--tb=short",
+        "--assert=plain",
+        "-p",
+        "no:cacheprovider",
+        "--override-ini=addopts=",
+    ]
     if subprocess.call([sys.executable, "-m", "pytest", *suite, *chosen, *quiet]):
         raise UserError(f"{options.file} does not pass the suite.")
 
@@ -218,8 +214,7 @@ def init(options: Namespace) -> None:
 def _config(options: Namespace) -> dict[str, Any]:
     """As Snakemake layers it: ./config.yaml, then --configfile, then --config."""
     files = [Path("config.yaml")] if Path("config.yaml").exists() else []
-    layers = [*map(read_yaml, files + options.configfile), dict(map(_assignment, options.config))]
-    return reduce(_merged, layers)
+    return layered(files + options.configfile, dict(map(_assignment, options.config)))
 
 
 def _methods(options: Namespace) -> Methods:
@@ -227,15 +222,9 @@ def _methods(options: Namespace) -> Methods:
 
 
 def _plan(options: Namespace, **keys: Any) -> Plan:
-    plan = checked_plan(_merged(_config(options), keys), options.results)
+    plan = checked_plan(merged(_config(options), keys), options.results)
     print(plan.banner(), file=sys.stderr)
     return plan
-
-
-def _merged(below: Any, above: Any) -> Any:
-    if isinstance(below, dict) and isinstance(above, dict):
-        return below | {key: _merged(below.get(key), value) for key, value in above.items()}
-    return above
 
 
 def _jobs(plan: Plan, names: list[str]) -> list[Job]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fedduet.backbone.device import cards, choose_device, device_name
-from fedduet.config import read_yaml
+from fedduet.config.yaml_files import read_yaml
 from fedduet.core.errors import UserError
 from fedduet.paper.output import Output
 from fedduet.pipeline.cost.forecast import Forecast, size_text

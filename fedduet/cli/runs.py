@@ -1,6 +1,7 @@
 """`fedduet runs`: the table of finished runs, as text or CSV."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,10 +11,9 @@ from fedduet.core.errors import UserError, unknown
 from fedduet.paper import run_table
 from fedduet.paper.cells import as_csv
 
-BRIEF = (
-    "method", "dataset", "partition", "tasks", "seed", "scored_on", "avg_acc", "last_acc",
-    "forgetting", "traffic_mb", "seconds", "key",
-)  # fmt: skip
+NAMING = ("method", "dataset", "partition", "tasks", "seed", "scored_on")
+OUTCOME = ("avg_acc", "last_acc", "forgetting", "traffic_mb", "seconds", "key")
+"""Between these two stand the other columns in which the listed runs differ."""
 
 
 def listing(results: Path, filters: Sequence[str], columns: Sequence[str], csv: bool) -> bytes:
@@ -29,9 +29,42 @@ def listing(results: Path, filters: Sequence[str], columns: Sequence[str], csv: 
     table = table.join(settings[settings.columns.difference(runs.columns)])
     if wrong := [name for name in columns if name not in table]:
         raise UserError(unknown("column or setting", wrong[0], table.columns))
-    table = table[list(columns or (run_table.COLUMNS if csv else BRIEF))]
+    if not columns and not csv:
+        table["settings"] = _differing_settings(runs)
+        columns = [*NAMING, *_differing_columns(table), *OUTCOME]
+    table = table[list(columns or run_table.COLUMNS)]
     if csv:
         return as_csv(list(table.columns), table.astype(object).where(table.notna(), "").to_numpy())
     formats = {name: "{:.2f}".format for name in (*run_table.SCORES, "seconds") if name in table}
+    for name in table.select_dtypes(["object", "Int64"], exclude="str"):
+        table[name] = [
+            "" if value is None or value is pd.NA else str(value) for value in table[name]
+        ]
     text = table.to_string(index=False, na_rep="", formatters=formats)
     return f"{text}\n".encode()
+
+
+def _differing_columns(table: pd.DataFrame) -> list[str]:
+    """A stop is shown even if all runs share it, since their scores are not a whole run's."""
+    others = [name for name in run_table.COLUMNS if name not in (*NAMING, *OUTCOME, "path")]
+    shown = {name for name in others if table[name].map(repr).nunique() > 1}
+    if table["stopped_after"].any():
+        shown.add("stopped_after")
+    return [name for name in others if name in shown]
+
+
+def _differing_settings(runs: pd.DataFrame) -> list[str]:
+    """Each run's values of the settings that vary among the runs of its method and variant."""
+    values = defaultdict(set)
+    rows = list(zip(runs["method"], runs["variant"], runs["settings"], strict=True))
+    for method, variant, settings in rows:
+        for name, value in settings.items():
+            values[method, variant, name].add(repr(value))
+    return [
+        " ".join(
+            f"{name}={json.dumps(value, separators=(',', ':'))}"
+            for name, value in settings.items()
+            if len(values[method, variant, name]) > 1
+        )
+        for method, variant, settings in rows
+    ]

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import yaml
 from pydantic import (
     ConfigDict,
     Field,
@@ -27,6 +26,7 @@ from fedduet.config.fields import (
 from fedduet.config.presets import presets
 from fedduet.config.spelling import respelt, tidied
 from fedduet.config.studies import Experiment, Tuning
+from fedduet.config.yaml_files import read_yaml
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError, unknown
 from fedduet.core.names import slug
@@ -59,7 +59,7 @@ class Config(OwnMethods):
     preset: str = "demo"
     """demo, quick, paper, or another file in workflow/presets."""
     backbone: str = "ViT-B-16-quickgelu:openai"
-    """An open_clip NAME:TAG, hf-hub:ID, local-dir:FOLDER, a checkpoint file, or demo."""
+    """An open_clip NAME:TAG, hf-hub:ID[@REVISION], local-dir:FOLDER, a checkpoint file, or demo."""
     archives: Path | None = None
     """A folder searched recursively for the official file names before any download."""
     store: Path | None = None
@@ -70,8 +70,8 @@ class Config(OwnMethods):
     """Keep only so many training images of each class."""
     test_per_class: Count | None = None
     """Keep only so many test images of each class."""
-    sample: Sample = "first"
-    """Which those are: a fixed random sample, or the first by file name, which is biased."""
+    sample: Sample = "random"
+    """Which those are: a fixed random sample, or the first by file name."""
     validation: float = Field(0, ge=0, lt=1)
     """A share of the training images, held out and scored in place of the test set."""
     methods: Choices[str] | None = None
@@ -105,7 +105,7 @@ class Config(OwnMethods):
     random_crop: bool = False
     """Train on random resized crops, which turns feature caching off."""
     optimisers: Literal["paper", "original"] = "paper"
-    """paper: Adam at 3e-5 with batch 16 for every method. original: each method's own."""
+    """paper: Adam at 3e-5 with batch 16 for the paper's methods. original: each method's own."""
     evaluation: Protocol = "dealt"
     """How test images are shared among clients with private state."""
     settings: dict[str, dict[str, Any]] = Field({})
@@ -161,36 +161,6 @@ def validated(kind: type[V], values: Mapping[str, Any], where: str) -> V:
         raise UserError(f"{where}: " + "\n".join(faults)) from error
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(text := path.expanduser().read_bytes()) or {}
-        refuse_repeated_keys(text, str(path))
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold `key: value` lines.")
-    return content
-
-
-def refuse_repeated_keys(text: str | bytes, where: str) -> None:
-    """YAML's readers take the later value without a word."""
-    pending, visited = [yaml.compose(text, yaml.SafeLoader)], set()
-    while pending:
-        if id(node := pending.pop()) in visited:  # an alias may lead back
-            continue
-        visited.add(id(node))
-        if isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        elif isinstance(node, yaml.MappingNode):
-            lines: dict[str, int] = {}
-            for key, value in node.value:
-                if (name := str(key.value)) in lines and name != "<<":
-                    places = f"lines {lines[name]} and {key.start_mark.line + 1}"
-                    raise UserError(f"{where}: the key {name} is written twice, in {places}.")
-                lines[name] = key.start_mark.line + 1
-                pending.append(value)
-
-
 def read_preset(name: str) -> dict[str, Any]:
     if name not in (known := presets()):
         raise UserError(unknown("preset", name, known))
@@ -198,7 +168,8 @@ def read_preset(name: str) -> dict[str, Any]:
 
 
 def own_method_files(given: Mapping[str, Any]) -> list[Path]:
-    files = _on_preset(tidied(given)).get("own_methods")
+    given = tidied(given)
+    files = (tidied(read_preset(_preset_name(given))) | given).get("own_methods")
     return validated(OwnMethods, {"own_methods": files}, "configuration").own_methods
 
 
@@ -207,12 +178,17 @@ def load_config(given: Mapping[str, Any], methods: Methods | None = None) -> Con
 
     The result's `settings` are the user's alone: a variant stands between them and the preset's.
     """
-    return validated(
-        Config,
-        _on_preset(respelt(given, methods or Methods(own_method_files(given)))),
-        "configuration",
-    )
+    methods = methods or Methods(own_method_files(given))
+    given = respelt(given, methods)
+    preset = respelt(read_preset(_preset_name(given)), methods)
+    return validated(Config, preset | given, "configuration")
 
 
-def _on_preset(given: dict[str, Any]) -> dict[str, Any]:
-    return tidied(read_preset(str(given.get("preset", Config().preset)))) | given
+def preset_settings(name: str, methods: Methods) -> dict[str, dict[str, Any]]:
+    """By METHOD or METHOD:VARIANT, however the preset spells them."""
+    settings = respelt(read_preset(name), methods)["settings"]
+    return validated(Config, {"settings": settings}, f"preset {name}").settings
+
+
+def _preset_name(given: Mapping[str, Any]) -> str:
+    return str(given.get("preset", Config().preset))

@@ -25,9 +25,18 @@ def _in_file(path: Path) -> Any:
         content = text if re.fullmatch(r'[\d\s,;"]*', text) else yaml.load(text, yaml.BaseLoader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"it is no seed, list or readable UTF-8 file ({error})") from None
-    if isinstance(content, dict) and "class_order" not in content:
-        raise ValueError("the file holds neither a list nor a `class_order` entry")
-    return content["class_order"] if isinstance(content, dict) else content
+    if isinstance(content, dict):
+        if len(named := [key for key in ("class_order", "order") if key in content]) != 1:
+            raise ValueError("the file should hold a list, or one entry `class_order` or `order`")
+        content = content[named[0]]
+    if isinstance(content, list) and content and all(isinstance(item, list) for item in content):
+        if len(content) > 1:
+            raise ValueError(
+                f"the file holds {len(content)} orders. Give one of them, or list them all under "
+                "an experiment's `class_orders`"
+            )
+        return content[0]
+    return content
 
 
 def _numbers(value: Any) -> tuple[int, ...]:

@@ -44,6 +44,8 @@ def _class_order(value: Any) -> Any:
 
 
 def _template(text: str) -> str:
+    if "{}" not in text:  # other projects write {c}, {0} or {classname}
+        text = re.sub(r"\{\w+\}", "{}", text)
     if text.count("{}") != 1:
         raise ValueError("it should have {} once, for the class name")
     return text

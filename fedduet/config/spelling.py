@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from fedduet.core.errors import UserError
@@ -10,6 +11,8 @@ from fedduet.core.source_code import submodules
 from fedduet.data.source import PACKAGE, source
 from fedduet.federation.settings import MethodSettings
 from fedduet.plugins.registry import Methods
+
+FREE_TEXT = ("caption", "caption_latex", "split_column")
 
 
 def tidied(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +47,10 @@ def respelt(config: Mapping[str, Any], methods: Methods) -> dict[str, Any]:
     if isinstance(config.get("ours"), str):
         config["ours"] = row_name(config["ours"].strip(), methods)
     if isinstance(settings := config.get("settings", {}) or {}, Mapping):
-        named = {row_name(str(name), methods): keys or {} for name, keys in settings.items()}
+        named: dict[str, Any] = {
+            row_name(str(name), methods): {} if keys in (None, "", "null") else keys
+            for name, keys in settings.items()
+        }
         if len(named) < len(settings):
             raise UserError(
                 f"settings: one method is listed twice in {', '.join(map(str, settings))}."
@@ -54,14 +60,24 @@ def respelt(config: Mapping[str, Any], methods: Methods) -> dict[str, Any]:
 
 
 def respelt_settings(kind: type[MethodSettings], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that chooses among words takes them in any case."""
+    """A setting that chooses among words takes them in any case, and `null` where it may."""
     spelt = dict(values)
     for name, field in kind.model_fields.items():
         if isinstance(text := spelt.get(name), str):
             words = _words(field.annotation)
             alike = (word for word in words if word.lower() == text.lower())
             spelt[name] = text if text in words else next(alike, text)
+            if (
+                spelt[name] in ("null", "None")
+                and text not in words
+                and _may_be_null(field.annotation)
+            ):
+                spelt[name] = None
     return spelt
+
+
+def _may_be_null(annotation: Any) -> bool:
+    return annotation in (None, NoneType, Any) or any(map(_may_be_null, get_args(annotation)))
 
 
 def _words(annotation: Any) -> list[str]:
@@ -135,8 +151,16 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _nulls(value: Any) -> Any:
-    """Snakemake's --config leaves `null` a string."""
-    if isinstance(value, Mapping):
-        return {key: _nulls(item) for key, item in value.items()}
-    return None if value in ("null", "None") else value
+def _nulls(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Snakemake's --config leaves `null` a string. Where any text is valid, it stays text."""
+    found: dict[str, Any] = {}
+    for key, value in config.items():
+        if key in ("settings", "class_names") and isinstance(value, Mapping):
+            found[key] = value  # `respelt_settings` knows which settings may be null
+        elif isinstance(value, Mapping):
+            found[key] = _nulls(value)
+        elif value == "null" or (value == "None" and key not in FREE_TEXT):
+            found[key] = None
+        else:
+            found[key] = value
+    return found

@@ -20,6 +20,9 @@ from numpy.lib.npyio import NpzFile
 
 from fedduet.core.errors import Damaged, Newer, UserError
 
+SCRATCH = ".*.part"
+"""The files that `atomic` writes before it puts them in place."""
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -46,7 +49,7 @@ def naming(error: OSError, path: Path) -> OSError:
 
 def remove_scratch(folder: Path) -> None:
     """Remove what a killed process was writing."""
-    for scratch in folder.glob(".*.part"):
+    for scratch in folder.glob(SCRATCH):
         scratch.unlink(missing_ok=True)
 
 
@@ -106,6 +109,15 @@ def locked(path: Path) -> Iterator[None]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
         yield
+
+
+def is_locked(path: Path) -> bool:
+    with path.open("a") as file, suppress(OSError):  # a file system may have no locks
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 class Format(NamedTuple):

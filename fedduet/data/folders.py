@@ -13,6 +13,7 @@ NOT_IMAGES = (
     ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", ".db", ".ini", ".yaml", ".yml",
     ".html", ".pdf",
 )  # fmt: skip
+LISTS = (".txt", ".csv", ".tsv", ".json")
 CLUTTER = r"(\.|__MACOSX|@eaDir).*|.*[:\uf03a]Zone\.Identifier"
 DOCUMENTS = r"(?i)(licen[cs]e|copying|readme|notice|citation|authors|changelog)([-_.].*)?"
 UNLABELLED = r"(?i).*(pred|unlabel).*"
@@ -22,6 +23,8 @@ def read(root: Path, reading: Reading) -> Listing:
     tree = _Tree(root)
     top = tree.unwrapped(root)
     levels = reading.folders.split("/") if reading.folders else tree.levels(top)
+    if not reading.folders and "split" not in levels:
+        tree.refuse_split_lists(top)
     return Listing(list(tree.rows(top, levels, {})), tree.passed_over, tree.notes)
 
 
@@ -42,7 +45,7 @@ class _Tree:
         splits_inside = bool(inner) and inner <= set(SPLITS) and not all_splits
         if not splits_inside and (exact or (splits and all_splits and "train" in named)):
             levels, folders = ["split"], self.folders(self.unwrapped(splits[0]))
-        inside = [self.folders(folder) for folder in folders]
+        inside = [self.folders(self.innermost(folder)) for folder in folders]
         names = Counter(folded(folder.name) for below in inside for folder in below)
         if names and all(name in SPLITS for name in names) and not levels:
             deeper = any(self.folders(folder) for below in inside for folder in below)
@@ -65,7 +68,9 @@ class _Tree:
             if not inner.is_dir():
                 raise UserError(f"{inner} is in no {level} folder. Move it into one, or away.")
             if level != "split":
-                yield from self.rows(inner, below, found | {level: tidy(inner.name)})
+                wrapped = bool(below) and bool(self.folders(self.innermost(inner)))
+                content = self.innermost(inner) if wrapped else inner
+                yield from self.rows(content, below, found | {level: tidy(inner.name)})
                 continue
             split, named = split_in(inner.name) or "", inner
             inner = self.unwrapped(named) if below else named
@@ -78,6 +83,24 @@ class _Tree:
             else:
                 raise UserError(f"{inner} lies beside a split, but is no split. Move it.")
 
+    def refuse_split_lists(self, top: Path) -> None:
+        """Holding out a fifth would test on images that the dataset lists for training."""
+        lists = [
+            path
+            for path in self.passed_over
+            if top.is_relative_to(path.parent)
+            and path.suffix.lower() in LISTS
+            and not path.name.startswith(".")
+            and (split_in(path.stem) or "split" in path.stem.lower())
+        ]
+        if lists:
+            first = next((path for path in lists if split_in(path.stem) == "train"), lists[0])
+            raise UserError(
+                f"{self.root} has class folders, and beside them {', '.join(p.name for p in lists)}"
+                f". To go by a list, name it in `datasets`, as in {first}. To hold out a fifth of "
+                f"each class instead, set {option(self.root, 'folders', 'class')}."
+            )
+
     def unwrapped(self, folder: Path) -> Path:
         """Unzipping often leaves one more folder around the data."""
         while len(inner := self.visible(folder)) == 1 and self.folders(folder):
@@ -88,7 +111,7 @@ class _Tree:
         return folder
 
     def innermost(self, folder: Path) -> Path:
-        """test/images/ and seg_pred/seg_pred/ hold no class."""
+        """In art/images/, test/images/ and seg_pred/seg_pred/, the inner folder is no class."""
         inner = self.visible(folder)
         wrapper = len(inner) == 1 and folded(inner[0].name) in ("images", folded(folder.name))
         return inner[0] if wrapper and inner[0].is_dir() else folder

@@ -14,6 +14,7 @@ from fedduet.evaluation.counts import Counts, Protocol
 from fedduet.evaluation.tallies import Inspection, Retrieval, Scores
 from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
 from fedduet.federation.method import Predictor
+from fedduet.federation.predictors import ClientPredictor
 from fedduet.federation.settings import About
 
 Predictors = Callable[[int, Classes], Predictor]
@@ -42,6 +43,12 @@ def deal(
     return shares
 
 
+def _chunks(wanted: np.ndarray) -> list[np.ndarray]:
+    """The places at which `wanted` is true, in pieces of at most CHUNK."""
+    places = np.flatnonzero(wanted)
+    return np.split(places, range(CHUNK, len(places), CHUNK))
+
+
 class Evaluator:
     def __init__(
         self,
@@ -54,6 +61,8 @@ class Evaluator:
     ) -> None:
         self.images, self.seed, self.about = images, seed, about
         self.shares = deal(images.store.labels, owners, clients, protocol, seed)
+        self.personal = about.personal
+        """Whether the latest scoring found that clients have models of their own."""
         self.counts = Counts()
         self.arrays: dict[str, np.ndarray] = {}
 
@@ -118,23 +127,37 @@ class Evaluator:
     ) -> Iterator[tuple[int, np.ndarray, Scores]]:
         """Each client's scores, piece by piece, with their places in the stream.
 
-        A global model makes one pass for all clients.
+        One pass serves all clients for as long as the predictor shows no sign of being personal.
         """
-        shares, everyone = self.shares[:, rows], range(len(self.shares))
+        shares, self.personal = self.shares[:, rows], self.about.personal
         exams = [(task.seen, origins >= 0)]
         if task.stream == "task":
             exams = [(seen.classes, origins == seen.index) for seen in task.so_far]
-        personal = self.about.personal or task.stream == "task"
         for classes, included in exams:
-            for clients in [[client] for client in everyone] if personal else [list(everyone)]:
-                if not len(wanted := np.flatnonzero(shares[clients].any(axis=0) & included)):
-                    continue
-                predict = predictors(clients[0], classes)
-                for places in np.split(wanted, range(CHUNK, len(wanted), CHUNK)):
+            left = included & shares.any(axis=0)
+            if left.any() and not self.personal and task.stream != "task":
+                predict = predictors(0, classes)
+                for places in _chunks(left):
+                    if self._notice_personal(predict):
+                        break
                     scores = self._predict(predict, rows[places], classes)
-                    for client in clients:
-                        if (dealt := shares[client, places]).any():
-                            yield client, places[dealt], Scores(*(part[dealt] for part in scores))
+                    if self._notice_personal(predict):  # it may read its state only now
+                        break
+                    left[places] = False
+                    for client, share in enumerate(shares[:, places]):
+                        if share.any():
+                            yield client, places[share], Scores(*(part[share] for part in scores))
+            for client, share in enumerate(shares & left):
+                if share.any():
+                    predict = predictors(client, classes)
+                    for places in _chunks(share):
+                        yield client, places, self._predict(predict, rows[places], classes)
+                    self._notice_personal(predict)
+
+    def _notice_personal(self, predict: Predictor) -> bool:
+        if not self.personal and isinstance(predict, ClientPredictor):
+            self.personal = predict.is_personal
+        return self.personal
 
     def _predict(self, predict: Predictor, rows: np.ndarray, classes: Classes) -> Scores:
         truth = (self.images.store.labels[rows, None] == np.array(classes)).argmax(axis=1)

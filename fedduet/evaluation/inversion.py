@@ -17,7 +17,7 @@ from fedduet.backbone.pixels import Pixels
 from fedduet.core.compute import AUTO, Compute
 from fedduet.data.store import Store
 from fedduet.evaluation.jobs import FORMAT, Inversion
-from fedduet.federation.loop import seeded
+from fedduet.federation.seeding import seeded
 from fedduet.federation.summaries import summarise
 
 RATE, SMOOTHNESS, SIZE = 0.02, 0.05, 0.01

@@ -8,31 +8,20 @@ from statistics import median_low
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedduet.backbone.device import peak_memory, reset_peak_memory
 from fedduet.core.errors import UserError
 from fedduet.core.seeds import derive
 from fedduet.data.stream import Classes, Task
-from fedduet.federation.boundary import check_merge, check_message, check_prediction
-from fedduet.federation.examples import Batch, Examples, Images
+from fedduet.federation.boundary import check_merge, check_message
+from fedduet.federation.examples import Examples, Images
 from fedduet.federation.link import Link, Tap, size
-from fedduet.federation.method import Exchange, Method, Prediction, Predictor, Setup, Turn
+from fedduet.federation.method import Exchange, Method, Setup, Turn
+from fedduet.federation.predictors import ClientPredictor
+from fedduet.federation.seeding import seeded
 from fedduet.federation.settings import MethodSettings
 from fedduet.federation.state import Message, State
 from fedduet.federation.uploads import Uploads
-
-
-@contextmanager
-def seeded(device: torch.device, *purpose: int | str) -> Iterator[np.random.Generator]:
-    """Seed torch's generators (initialisation and dropout use them), and yield one of NumPy's."""
-    rng = derive(*purpose)
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed := int(rng.integers(2**63)))
-        if gpus:
-            torch.cuda.manual_seed(seed)
-        yield rng
 
 
 @dataclass
@@ -120,26 +109,21 @@ class Federation:
         for _ in self._exchange(deploy, task, method.rounds, self.order, shards):
             pass  # these downloads are in no checkpoint, so the run cannot be saved between them
 
-    def predictor(self, client: int, classes: Classes) -> Predictor:
+    def predictor(self, client: int, classes: Classes) -> ClientPredictor:
         """The client's classifier after a task, valid until the next one is made."""
-        return self._predictor(client, self.deployed[client], classes)
+        state, download = self.clients[client], self.deployed.__getitem__
+        return ClientPredictor(self.method, self.seed, client, state, download, classes)
 
-    def preview(self, task: Task, client: int, classes: Classes) -> Predictor:
+    def preview(self, task: Task, client: int, classes: Classes) -> ClientPredictor:
         """The classifier that the client would get now. It is no traffic, and changes no state."""
-        with seeded(self.device, self.seed, "preview", client) as rng:
-            turn = Turn(task, self.method.rounds, client, rng)
-            return self._predictor(client, self.method.deploy(dict(self.server), turn), classes)
 
-    def _predictor(self, client: int, message: Message, classes: Classes) -> Predictor:
-        with torch.no_grad():
-            predict = self.method.predictor(self.clients[client], message, classes)
+        def download(receiver: int) -> Message:
+            with seeded(self.device, self.seed, "preview", receiver) as rng:
+                turn = Turn(task, self.method.rounds, receiver, rng)
+                return self.method.deploy(dict(self.server), turn)
 
-        @torch.no_grad()
-        def checked(batch: Batch) -> Prediction:
-            check_prediction(self.method, found := predict(batch), len(batch), len(classes))
-            return found
-
-        return checked
+        state = self.clients[client]
+        return ClientPredictor(self.method, self.seed, client, state, download, classes)
 
     def states(self) -> dict[str, State]:
         """All the tensors that later work depends on. That work leaves these copies as they are."""

@@ -36,7 +36,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Turn:
-    """One call of a method. `rng` and torch's generator are seeded for this call alone."""
+    """One call of a method. `rng` and the global generators are seeded for this call alone."""
 
     task: Task
     round: int

@@ -28,7 +28,8 @@ class About:
     features: bool = False
     """It reads the frozen image tower's features, so they are cached for it."""
     personal: bool = False
-    """Clients predict with private state, so each is scored with its own model."""
+    """Clients have models of their own. The evaluator finds that out, and this only saves it the
+    attempt to score all clients at once, and improves estimates of time."""
     batch_dependent: bool = False
     """A prediction depends on the other images of the test batch."""
     inspected: bool = False
@@ -73,7 +74,7 @@ class MethodSettings(Value):
     """All of a method's settings are in its run key, so it declares only those that it reads."""
 
     paper_optimiser: ClassVar[Mapping[str, Any]] = {}
-    """The values that `optimisers: paper` puts in place of the defaults."""
+    """The values that `optimisers: paper` puts in place of the defaults of the paper's methods."""
 
     def loop_schedule(self) -> Schedule:
         return Schedule(**{name: value for name, value in self if name in Schedule._fields})

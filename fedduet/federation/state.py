@@ -33,14 +33,35 @@ def keep(value: Tensor) -> Tensor:
     return value.detach().to("cpu", copy=True)
 
 
+def same_entries(these: Message, those: Message) -> bool:
+    """Whether both have the same names, and equal tensors under them."""
+    if these.keys() != those.keys():
+        return False
+    return all(
+        value is those[name] or torch.equal(value, those[name]) for name, value in these.items()
+    )
+
+
 def snapshot(module: nn.Module) -> State:
-    return {name: keep(value) for name, value in module.named_parameters()}
+    """Copies of the module's parameters, and of buffers such as a BatchNorm's statistics."""
+    tensors = dict(module.named_parameters()) | _persistent_buffers(module)
+    return {name: keep(value) for name, value in tensors.items()}
 
 
 @torch.no_grad()
 def restore(module: nn.Module, state: Message) -> None:
-    for name, value in module.named_parameters():
-        value.copy_(_shaped_like(value, state[name], name))
+    """Load a `snapshot`. It must have every parameter; a buffer that it lacks stays as it is."""
+    for name, parameter in module.named_parameters():
+        parameter.copy_(_shaped_like(parameter, state[name], name))
+    for name, buffer in module.named_buffers():
+        if name in state:
+            buffer.copy_(_shaped_like(buffer, state[name], name))
+
+
+def _persistent_buffers(module: nn.Module) -> State:
+    """As in a `state_dict`, buffers that were registered with `persistent=False` are left out."""
+    persistent = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in persistent}
 
 
 def _shaped_like(model: Tensor, value: Tensor, name: str) -> Tensor:
@@ -54,13 +75,19 @@ def to_device(entries: Message, device: torch.device) -> State:
 
 
 def average(states: Sequence[Message], weights: Iterable[float] | None = None) -> State:
-    """Σ w_c θ_c / Σ w_c for each entry; the plain mean without `weights`."""
+    """Σ w_c θ_c / Σ w_c for each entry; the plain mean without `weights`.
+
+    Each entry keeps its type, so the mean of integers is rounded, and that of booleans is a vote.
+    """
     shares = [1.0] * len(states) if weights is None else list(weights)
-    mean = {name: torch.zeros_like(value) for name, value in states[0].items()}
-    for state, share in zip(states, shares, strict=True):
-        for name, value in mean.items():
-            value.add_(_shaped_like(value, state[name], name), alpha=share / sum(shares))
-    return mean
+    whole, means = sum(shares), {}
+    for name, first in states[0].items():
+        is_discrete = not (first.is_floating_point() or first.is_complex())
+        mean = torch.zeros_like(first, dtype=torch.float64 if is_discrete else first.dtype)
+        for state, share in zip(states, shares, strict=True):
+            mean.add_(_shaped_like(first, state[name], name), alpha=share / whole)
+        means[name] = mean.round().to(first.dtype) if is_discrete else mean
+    return means
 
 
 def average_uploads(replies: Replies, prefix: str, *, by_count: bool) -> State:

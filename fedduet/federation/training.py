@@ -37,6 +37,7 @@ def fit(
     reading those is the only time that the host waits for the device.
     """
     optimiser = _optimiser(parameters, settings)
+    optimiser.zero_grad()  # an earlier call, perhaps another client's, may have left gradients
     float16 = shard.images.backbone.precision == torch.float16
     scaler = torch.amp.GradScaler(shard.device.type, LOSS_SCALE, enabled=float16)
     groups = optimiser.param_groups

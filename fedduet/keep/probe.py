@@ -43,7 +43,10 @@ class Probe:
         self.refusal = import_module("fedduet.errors").UserError
 
     def plan(self, keys: Mapping[str, Any]) -> Any:
-        return import_module("fedduet.plan").Plan({**self.config, **keys}, self.results)
+        config = {**self.config, **keys}
+        if "sample" in import_module("fedduet.config").Config.model_fields:
+            config.setdefault("sample", "first")  # releases differ in its default
+        return import_module("fedduet.plan").Plan(config, self.results)
 
     def job(self, unit: str, case: Mapping[str, Any]) -> Any:
         plan = self.plan(case.get("keys", {}))

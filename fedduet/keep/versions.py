@@ -23,7 +23,7 @@ from fedduet.plugins.registry import Methods
 from fedduet.testing import archives
 
 PRESET = {
-    "backbone": "hf-hub:tiny",  # for planning; the runs make a tiny model in its place
+    "backbone": "hf-hub:tiny@" + "0" * 40,  # for planning; the runs make a tiny model in its place
     "datasets": ["./classes"],
     "archives": "archives",
     "verify": False,

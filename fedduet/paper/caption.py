@@ -13,10 +13,11 @@ from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
 from fedduet.paper.cell_specs import reading
+from fedduet.paper.cells import fill
 from fedduet.paper.latex import Verbatim, escape
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Section
-from fedduet.paper.significance import LEVEL
+from fedduet.paper.significance import LEVEL, UNTESTABLE, is_untestable, tested
 from fedduet.paper.targets import READINGS
 from fedduet.runs.jobs import Run
 
@@ -71,7 +72,9 @@ def _stops(config: Config) -> bool:
 
 def caption(section: Section, results: Results) -> str:
     """As plain text, and whole."""
-    return " ".join([section.target.caption, *_aids(section), *_conditions(section, results)])
+    return " ".join(
+        [section.target.caption, *_aids(section, results), *_conditions(section, results)]
+    )
 
 
 def caption_for_latex(section: Section, results: Results) -> tuple[Verbatim, Verbatim]:
@@ -79,12 +82,12 @@ def caption_for_latex(section: Section, results: Results) -> tuple[Verbatim, Ver
     target, conditions = section.target, _conditions(section, results)
     moved = section.plan.config.comparison_note == "comment"
     first = " ".join(target.caption.split()) if target.latex else escape(target.caption)
-    rest = " ".join([*_aids(section), *conditions * (not moved)])
+    rest = " ".join([*_aids(section, results), *conditions * (not moved)])
     comment = " ".join(" ".join(conditions * moved).split())
     return Verbatim(f"{first} {escape(rest)}".strip()), Verbatim(comment)
 
 
-def _aids(section: Section) -> list[str]:
+def _aids(section: Section, results: Results) -> list[str]:
     """What a reader needs in order to read the numbers."""
     sentences = [] if section.target.drawing else list(_reading_aids(section))
     if any(part.each != "dataset" for part in section.target.parts):
@@ -99,10 +102,10 @@ def _aids(section: Section) -> list[str]:
                 if seeds[1:]
                 else f"One seed ({listed}), so no spread."
             )
-    return sentences + list(_tests(section))
+    return sentences + list(_tests(section, results))
 
 
-def _tests(section: Section) -> Iterator[str]:
+def _tests(section: Section, results: Results) -> Iterator[str]:
     ours = [s for part, specs in section.parts for s in specs if s.ours and part.rows == "arm"]
     if ours and not section.target.drawing:
         label = section.plan.methods.label(ours[0].arm.row)
@@ -113,6 +116,14 @@ def _tests(section: Section) -> Iterator[str]:
             f"± is one standard deviation. {label} is better than a value with †, and worse than "
             f"one with ‡ (paired two-sided t-test, Holm's correction in each column, p < {LEVEL})."
         )
+        cells = (
+            cell for part, specs in section.parts for cell in tested(part, fill(specs, results))
+        )
+        if any(is_untestable(cell) for cell in cells):
+            yield (
+                f"{UNTESTABLE} marks a difference that is the same at every seed, so that seeds "
+                "cannot test it."
+            )
 
 
 def _conditions(section: Section, results: Results) -> list[str]:
@@ -154,14 +165,16 @@ def _origins(section: Section, results: Results) -> Iterator[str]:
     kinds = {
         "precisions": [environment["precision"] for environment in used],
         "devices": [re.sub(r", \d+ threads", "", environment["device"]) for environment in used],
-        "versions of torch": [
-            environment["libraries"].get("torch", "unknown") for environment in used
-        ],
     }
+    for library in dict.fromkeys(name for each in used for name in each["libraries"]):
+        versions = [environment["libraries"].get(library, "unknown") for environment in used]
+        kinds[f"versions of {library}"] = versions
     for kind, values in kinds.items():
         distinct = sorted({part for value in values for part in value.split(" then ")})
         if distinct[1:] or any("on features in" in value for value in distinct):
             yield f"Its runs mix {kind}: {'; '.join(distinct)}."
+        elif kind == "precisions" and distinct and not distinct[0].startswith("float32"):
+            yield f"The towers ran in {distinct[0]}."
 
 
 def _reading_aids(section: Section) -> Iterator[str]:
@@ -267,7 +280,9 @@ def _training(config: Config, clients: str, varied: set[str]) -> str:
     if config.random_crop:
         facts.append("random crops")
     original = config.optimisers == "original"
-    facts.append("each method's own optimiser" if original else "the paper's optimiser")
+    facts.append(
+        "each method's own optimiser" if original else "the paper's optimiser for its methods"
+    )
     return "; ".join(facts) + "."
 
 

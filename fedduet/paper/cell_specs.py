@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from fedduet.core.job import Job
 from fedduet.data.jobs import SITES, concentration
 from fedduet.paper.measures import METRICS
-from fedduet.paper.targets import FULL_TUNING, PEFT, READINGS, REFERENCES, RIVALS, Arm, Part
+from fedduet.paper.targets import READINGS, REFERENCES, RIVALS, Arm, Part
 from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import FULL_TUNING, PEFT
 from fedduet.runs.jobs import Run
 
 PANEL_AXES = ("dataset", "partition", "tasks", "stage")

@@ -75,6 +75,6 @@ def _field(value: object) -> object:
 
 def cells_csv(cells: Iterable[Cell]) -> bytes:
     cells = list(cells)
-    tests = any(not math.isnan(cell.p) for cell in cells)
+    tests = any(not math.isnan(cell.lead) for cell in cells)
     rows = ([*cell.spec.key, cell.value, cell.std, *[cell.p] * tests] for cell in cells)
     return as_csv([*Key._fields, "value", "std", *["p_holm"] * tests], rows)

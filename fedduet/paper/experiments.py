@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from fedduet.paper.targets import FULL_TUNING, PEFT, Arm, Part, Target
+from fedduet.paper.targets import Arm, Part, Target
+from fedduet.plugins.registry import FULL_TUNING, PEFT
 
 ALL = FULL_TUNING + PEFT
 BOTH, TINY = ("cifar100", "tinyimagenet"), ("tinyimagenet",)

@@ -28,6 +28,7 @@ REPLACEMENTS = {
     "|": r"\textbar{}",
     "†": r"$^\dagger$",
     "‡": r"$^\ddagger$",
+    "§": r"$^\S$",
     "±": r"$\pm$",
     "Δ": r"$\Delta$",
     "−": "$-$",

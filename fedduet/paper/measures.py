@@ -33,6 +33,9 @@ class Stored:
     def array(self, name: str) -> np.ndarray:
         return FORMAT.read_arrays(self.path.with_name(ARRAYS), name)[name]
 
+    def has_array(self, name: str) -> bool:
+        return name in FORMAT.read_arrays(self.path.with_name(ARRAYS), prefix=name)
+
     @property
     def imported(self) -> bool:
         return self.path.with_name(IMPORTED).exists()

@@ -102,9 +102,9 @@ def target_names(plan: Plan) -> list[str]:
     return list(dict.fromkeys([*names(plan), TUNED]))
 
 
-def checked_plan(config: Mapping[str, Any], results: Path) -> Plan:
+def checked_plan(config: Mapping[str, Any], results: Path, dry: bool = False) -> Plan:
     """A fault in an own experiment is an error whichever target is asked for."""
-    (plan := Plan(config, results)).check_data_options()
+    (plan := Plan(config, results, dry)).check_data_options()
     for name in plan.config.experiments:
         declare(plan, name)
     ours, experiments = plan.config.ours, plan.config.experiments.values()

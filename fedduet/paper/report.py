@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from fedduet.data.source import source
 from fedduet.paper.caption import backbone_name, caption
 from fedduet.paper.comparison import Filled, claims_csv, comparison_csv, findings
+from fedduet.paper.figures.embedding import NoEmbeddings
 from fedduet.paper.figures.partitions import draw_partition
 from fedduet.paper.figures.render import draw, saved
 from fedduet.paper.layout import arrange, number
@@ -68,16 +69,21 @@ def _section(filled: Filled, results: Results) -> dict[str, Any]:
     stand_ins = {
         theirs.dataset for ours, theirs in keys if theirs and theirs.dataset != ours.dataset
     }
+    text, picture = caption(section, results), None
+    try:
+        picture = _embedded(draw(section, results).figure) if drawn else None
+    except NoEmbeddings as error:
+        text += f" It is not drawn: {error}"
     return {
         "name": section.name,
-        "caption": caption(section, results),
+        "caption": text,
         "comparable": filled.comparable,
         "missing": missing,
         "jobs": len(section.jobs),
         "stand_ins": [source(name).label for name in sorted(stand_ins)]
         * (not section.target.drawing),
         "layouts": [] if section.target.drawing else [arrange(*pair) for pair in filled.parts],
-        "picture": _embedded(draw(section, results).figure) if drawn else None,
+        "picture": picture,
     }
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from fedduet.core.files import write_text
+from fedduet.data.jobs import Data
 from fedduet.paper.output import Output
 from fedduet.pipeline.job_json import check_key, reading_json
 from fedduet.pipeline.plan import Plan
@@ -29,7 +30,10 @@ def write_request(output: Output, scratch: Path | None = None) -> Path:
     else:
         repaired = set_aside(jobs, results)
     announce(output)
-    if not repaired and request_file(output).exists() and output.is_published():
+    # Snakemake would not miss a removed run for as long as its table is there.
+    trained = (job for job in jobs if not isinstance(job, Data))
+    whole = not repaired and all(job.output(results).exists() for job in trained)
+    if whole and request_file(output).exists() and output.is_published():
         return request_file(output)
     content = {"name": output.name, "key": output.key, "config": output.plan.given}
     write_text(path := request_file(output, scratch), json.dumps(content, default=str))

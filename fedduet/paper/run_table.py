@@ -8,13 +8,15 @@ import pandas as pd
 from fedduet.core.errors import UserError, unknown
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.runs.bundle import RUNS
+from fedduet.runs.record import stop_of
 
 SCORES = ("avg_acc", "last_acc", "forgetting", "retained_acc", "traffic_mb")
 COLUMNS = (
     "method", "dataset", "partition", "tasks", "seed", "clients", "backbone", "settings", *SCORES,
     "seconds", "trained_parameters", "scored_on", "n_train", "n_test", "tasks_learned",
     "class_order", "initial_classes", "template", "evaluation", "diverged", "key", "code", "date",
-    "device", "precision", "imported", "path",
+    "device", "precision", "imported", "path", "variant", "stopped_after", "sample", "official",
+    "retained_on",
 )  # fmt: skip
 
 
@@ -62,9 +64,24 @@ def _row(stored: Stored) -> dict[str, Any]:
         "tasks_learned": len(record.data["classes_seen"]),
         "template": " | ".join(run.get("template", ())),
         "diverged": diverged,
+        "variant": _variant(run.get("row", "")),
+        "stopped_after": stop_of(run),
+        "sample": run["data"].get("sample", "first") if _is_capped(run["data"]) else "all",
+        "official": record.data.get("official"),
+        "retained_on": record.data.get("unseen", {}).get("label", ""),
         "key": record.key,
         "code": source.get("fingerprint", "")[:16],
         "date": source.get("date"),
         "imported": stored.imported,
         "path": stored.path,
     }
+
+
+def _variant(row: str) -> str:
+    """A run's `row` starts with its variant, if any, and goes on with what a table varies."""
+    first = row.partition(";")[0]
+    return "" if "=" in first or first in ("pruned", "first task") else first
+
+
+def _is_capped(data: dict[str, Any]) -> bool:
+    return bool(data["train_per_class"] or data["test_per_class"])

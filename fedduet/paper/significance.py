@@ -1,5 +1,6 @@
 """Testing the user's method against each rival: paired by seed, with Holm's correction."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +12,14 @@ from fedduet.paper.cells import Cell
 from fedduet.paper.targets import Part
 
 LEVEL = 0.05
+UNTESTABLE = "§"
 
 
 def paired_p(differences: Sequence[float]) -> float:
-    """Of a two-sided t-test. Differences that never vary leave no doubt, unless they are zero."""
+    """Of a two-sided t-test. NaN if the differences never vary, as when both ignore the seed."""
     mean, error = np.mean(differences), np.std(differences, ddof=1) / len(differences) ** 0.5
     if error < 1e-12:
-        return float(abs(mean) < 1e-9)
+        return math.nan
     return float(2 * stdtr(len(differences) - 1, -abs(mean) / error))
 
 
@@ -43,11 +45,21 @@ def tested(part: Part, cells: Sequence[Cell]) -> list[Cell]:
         leads = [
             ours[0].metric.better * np.subtract(ours[0].values, cells[i].values) for i in rivals
         ]
-        adjusted = holm([paired_p(lead.tolist()) for lead in leads])
-        for i, lead, p in zip(rivals, leads, adjusted, strict=True):
+        p_values = np.array([paired_p(lead.tolist()) for lead in leads])
+        testable = ~np.isnan(p_values)
+        p_values[testable] = holm(p_values[testable].tolist())
+        for i, lead, p in zip(rivals, leads, p_values.tolist(), strict=True):
             found[i] = replace(cells[i], p=p, lead=float(lead.mean()))
     return found
 
 
+def is_untestable(cell: Cell) -> bool:
+    return math.isnan(cell.p) and not math.isnan(cell.lead)
+
+
 def mark(cell: Cell) -> str:
-    return ("†" if cell.lead > 0 else "‡") if cell.p < LEVEL else ""
+    if is_untestable(cell):
+        return UNTESTABLE
+    if cell.p < LEVEL:
+        return "†" if cell.lead > 0 else "‡"
+    return ""

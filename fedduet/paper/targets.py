@@ -7,8 +7,6 @@ from typing import Any, Literal
 
 Axis = Literal["dataset", "partition", "tasks", "arm", "across", "group", "metric", "step"]
 
-FULL_TUNING = ("fedavg", "fedprox", "fed_ewc", "fed_lwf")
-PEFT = ("fedweit", "fedknow", "fedclip", "fed_cprompt", "powder", "pfedmoap", "moafcl", "fedduet")
 REFERENCES = ("zeroshot", "local_only", "fed_ridge", "fed_moments")
 RIVALS = ("stsa", "lorm")
 """Later methods, which have rows only where `methods` names them."""

@@ -11,8 +11,9 @@ from fedduet.core.seeds import derive
 from fedduet.federation.settings import Between
 from fedduet.paper.cell_specs import usual_rows
 from fedduet.paper.own_experiments import one_stream
-from fedduet.paper.targets import FULL_TUNING, PEFT, Arm, Part, Target
+from fedduet.paper.targets import Arm, Part, Target
 from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import FULL_TUNING, PEFT
 
 TUNED = "tuned"
 DRAWS = 50

@@ -21,6 +21,7 @@ from fedduet.data.own import Dataset
 from fedduet.data.rows import Reading
 from fedduet.data.source import PACKAGE, source
 from fedduet.data.tars import files_below
+from fedduet.pipeline import revisions
 
 FOLDERS = "/"
 
@@ -149,6 +150,8 @@ class LocalFiles:
                 f"backbone is {backbone!r}. Write NAME:TAG (ViT-B-16-quickgelu:openai), "
                 "hf-hub:ID, local-dir:FOLDER, a checkpoint file, or demo."
             )
+        if scheme == "hf-hub":
+            backbone = revisions.pinned(backbone, self._results)
         if scheme != "local-dir":
             return Weights(source=backbone, identity=backbone)
         folder = user_path(rest)

@@ -10,8 +10,15 @@ from typing import Any, TypeVar
 
 from fedduet.backbone.folder import CHECKPOINTS
 from fedduet.backbone.jobs import Anchors, Features, Pruned
-from fedduet.config import Config, load_config, own_method_files, read_preset, validated
-from fedduet.config.spelling import is_there, respelt_settings
+from fedduet.config import (
+    Config,
+    load_config,
+    own_method_files,
+    preset_settings,
+    read_preset,
+    validated,
+)
+from fedduet.config.spelling import is_there, respelt, respelt_settings
 from fedduet.core.errors import UserError, unknown
 from fedduet.core.files import user_path
 from fedduet.core.job import Job, with_inputs
@@ -24,9 +31,10 @@ from fedduet.data.source import PACKAGE, Source, source, source_of
 from fedduet.data.stream import class_incremental, reordered
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.settings import MethodSettings
+from fedduet.pipeline import revisions
 from fedduet.pipeline.local_files import LocalFiles, link_store
-from fedduet.plugins.declarations import method_file
-from fedduet.plugins.registry import Methods
+from fedduet.plugins.own_methods import method_file
+from fedduet.plugins.registry import FULL_TUNING, PEFT, Methods
 from fedduet.runs.first_release import as_stored
 from fedduet.runs.jobs import Run
 
@@ -41,7 +49,10 @@ LARGEST_SETTING = 65_536
 class Plan:
     """Makes the runs of one configuration, and remembers them and their inputs in `jobs`."""
 
-    def __init__(self, config: Mapping[str, Any], results: Path = Path("results")) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], results: Path = Path("results"), dry: bool = False
+    ) -> None:
+        """With `dry`, nothing is written to `results` until `settle` is called."""
         self.methods = Methods(own_method_files(config))
         self.config, self.results = load_config(config, self.methods), results
         self.jobs: dict[str, Job] = {}
@@ -51,23 +62,39 @@ class Plan:
         """The tables and figures that have been planned."""
         self._runs = 0
         self._varied: dict[str, Plan] = {"{}": self}
-        link_store(results, self.config.store)
         self.given = dict(config)
-        self._preset = read_preset(self.config.preset)
-        self._preset_settings = self._preset.get("settings", {})
+        self._preset = respelt(read_preset(self.config.preset), self.methods)
+        self._preset_settings = preset_settings(self.config.preset, self.methods)
         self._files = LocalFiles(results)
         self._weights = self._files.weights(self.config.backbone)
+        self._dry = dry
+        if not dry:
+            self.settle()
         self._data: dict[str, Data] = {}
         lists = ("methods", "datasets", "partitions", "tasks", "seeds")
         if (cells := math.prod(len(getattr(self.config, key) or "1") for key in lists)) > MOST_RUNS:
             raise UserError(f"{', '.join(lists)} make {cells} runs; the limit is {MOST_RUNS}.")
         for row in self.config.settings:  # a typo is an error even if no table has that row
             self.settings(row)
+        for row in self._preset_settings:
+            try:
+                self.settings(row)
+            except UserError as error:
+                raise UserError(f"preset {self.config.preset}: {error}") from None
         for row in filter(None, [*(self.config.methods or ()), self.config.ours]):
             self.settings(row)
         self._own: dict[str, tuple[Path, Own]] = {}
         self.listed_datasets = list(map(self._name, self.config.datasets or ()))
         self._check_backbone()
+
+    def settle(self) -> None:
+        """Link the store to its place, and pin the revision of each backbone from a hub."""
+        link_store(self.results, self.config.store)
+        revisions.pin(self.config.backbone, self._weights.source, self.results)
+        self._dry = False
+        for plan in self._varied.values():
+            if plan is not self:
+                plan.settle()
 
     def check_data_options(self) -> None:
         entries = [self.config.datasets, *(e.datasets for e in self.config.experiments.values())]
@@ -82,7 +109,7 @@ class Plan:
     def varied(self, keys: Mapping[str, Any]) -> "Plan":
         """The plan with these keys replaced. Its jobs are remembered here too."""
         if (name := repr(dict(keys))) not in self._varied:
-            self._varied[name] = Plan(self.given | dict(keys), self.results)
+            self._varied[name] = Plan(self.given | dict(keys), self.results, self._dry)
             self._varied[name].jobs = self.jobs
         return self._varied[name]
 
@@ -122,12 +149,16 @@ class Plan:
         about, kind = declaration.about, declaration.settings
         if variant and variant not in about.variants:
             raise UserError(unknown(f"variant of {method}", variant, about.variants))
+        papers = self.config.optimisers == "paper" and method in FULL_TUNING + PEFT
+        common = {name: getattr(self.config, name) for name in COMMON if name in kind.model_fields}
         layers = {
-            **(kind.paper_optimiser if self.config.optimisers == "paper" else {}),
+            **(kind.paper_optimiser if papers else {}),
+            **common,
             **self._preset_settings.get(method, {}),
-            **{name: getattr(self.config, name) for name in COMMON if name in kind.model_fields},
+            **{name: value for name, value in common.items() if name in self.given},
             **self.config.settings.get(method, {}),
             **about.variants.get(variant, {}),
+            **(self._preset_settings.get(row, {}) if variant else {}),
             **self.config.settings.get(row, {}),
             **(swept or {}),
         }
@@ -143,9 +174,8 @@ class Plan:
         method = row.partition(":")[0]
         names = {**self._preset_settings.get(method, {}), **self.config.settings.get(method, {})}
         variant = self.methods.declaration(method).about.variants.get(row.partition(":")[2], {})
-        names = {n: v for n, v in names.items() if n not in variant} | self.config.settings.get(
-            row, {}
-        )
+        names = {name: value for name, value in names.items() if name not in variant}
+        names |= self._preset_settings.get(row, {}) | self.config.settings.get(row, {})
         values = self.settings(row).model_dump(mode="json")
         return {name: values[name] for name in names}
 
@@ -153,6 +183,12 @@ class Plan:
         if name not in self._data:
             config, (found, own) = self.config, self._own.get(name, (None, None))
             capped = config.train_per_class or config.test_per_class
+            sample = config.sample
+            generated = not (own or source(name).archives)
+            if generated and "sample" not in config.model_fields_set:
+                sample = (
+                    "first"  # the demo's images are drawn at random, so these are a fair sample
+                )
             stored_name, stored = self._files.first_name(name, own) if own else (name, None)
             data = Data(
                 name=stored_name,
@@ -163,10 +199,10 @@ class Plan:
                 archives=() if own else self._files.archives(name, config.archives, config.verify),
                 train_per_class=config.train_per_class,
                 test_per_class=config.test_per_class,
-                sample=config.sample if capped else "first",
+                sample=sample if capped else "first",
             )
             if config.validation:
-                sample = config.sample if config.train_per_class else "first"
+                sample = sample if config.train_per_class else "first"
                 split = {"validation": config.validation, "test_per_class": None, "sample": sample}
                 data = data.replaced(whole=data, **split)
             self._data[name] = data
@@ -261,7 +297,9 @@ class Plan:
 
     def _unseen(self, entry: str) -> Data:
         """Only its test images are needed."""
-        few = {} if self.config.validation else {"train_per_class": 1}
+        few: dict[str, Any] = {} if self.config.validation else {"train_per_class": 1}
+        if few and not self.config.test_per_class:
+            few["sample"] = "first"  # it would choose only among images that are never read
         plan = self.varied({"datasets": [entry], **few})
         return plan.data(plan.listed_datasets[0])
 

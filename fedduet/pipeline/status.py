@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from statistics import fmean
 
 from fedduet.core.job import Job, with_inputs
 from fedduet.pipeline.cost.work import NOMINAL, duration
 from fedduet.pipeline.progress import Standing, standing
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import Record
+from fedduet.runs.record import IMPORTED, Record
 from fedduet.runs.repair import damaged
 
 STATES = ("finished", "running", "failed", "pending")
@@ -31,6 +30,10 @@ def describe(jobs: Iterable[Job], results: Path) -> str:
         lines += [_line(job, standings[job.key]) for job in listed]
     if counts["finished"] < len(runs):
         lines.append(_time_left(runs, standings, results, counts["running"]))
+        if unbuilt := sum(standings[job.key].state != "finished" for job in inputs):
+            lines.append(
+                f"Not counted: {unbuilt} inputs, such as features, that are still to be built."
+            )
     return "\n".join(lines)
 
 
@@ -56,28 +59,45 @@ def _line(job: Job, now: Standing) -> str:
 def _time_left(
     runs: list[Run], standings: Mapping[str, Standing], results: Path, running: int
 ) -> str:
-    """The nominal pace, corrected for each run by the finished runs that are most like it."""
+    """A run's time comes from its own pace, or else from that of runs like it that were made here.
 
-    def kinds(run: Run) -> list[tuple[str, ...]]:
-        return [(run.method, run.data.name), (run.method,), ()]
+    Another method, backbone or machine can be faster by a factor of thousands.
+    """
+    spent: dict[tuple[object, ...], float] = defaultdict(float)
+    nominal: dict[tuple[object, ...], float] = defaultdict(float)
+    for run in runs:
+        output = run.output(results)
+        if standings[run.key].state == "finished" and not output.with_name(IMPORTED).exists():
+            spent[_kind(run)] += sum(Record.read(output).seconds.values())
+            nominal[_kind(run)] += NOMINAL.seconds(run)
 
-    finished = defaultdict(list)
+    estimates, unknown = [], Counter[str]()
     for run in runs:
-        if standings[run.key].state == "finished":
-            seconds = sum(Record.read(run.output(results)).seconds.values())
-            for kind in kinds(run):
-                finished[kind].append((seconds, NOMINAL.seconds(run)))
-    if not finished:
-        return "Time left: unknown until a run has finished."
-    paces = {
-        kind: fmean(s for s, _ in times) / fmean(n for _, n in times)
-        for kind, times in finished.items()
-    }
-    left, guessed = 0.0, 0
-    for run in runs:
-        kind = next(kind for kind in kinds(run) if kind in paces)
-        left += (1 - standings[run.key].done) * paces[kind] * NOMINAL.seconds(run)
-        guessed += not kind
-    text = f"Time left: about {duration(left)} on one device"
-    text += f", or {duration(left / running)} on the {running} in use." if running > 1 else "."
-    return text + (f" For {guessed} runs this is other methods' pace." if guessed else "")
+        now, kind = standings[run.key], _kind(run)
+        if now.state == "finished":
+            continue
+        if now.seconds_left is not None:
+            estimates.append(now.seconds_left)
+        elif kind in spent:
+            estimates.append((1 - now.done) * NOMINAL.seconds(run) * spent[kind] / nominal[kind])
+        else:
+            unknown[run.method] += 1
+
+    reason = f"no run like those of {', '.join(unknown)} has finished here"
+    if not estimates:
+        return f"Time left: unknown, since {reason}. `fedduet plan` times them."
+    left = sum(estimates)
+    text = f"about {duration(left)} on one device"
+    if running > 1:
+        text += f", or {duration(left / running)} on the {running} in use"
+    if unknown:
+        return (
+            f"Time left: unknown for {unknown.total()} runs, since {reason}. "
+            f"The other {len(estimates)} take {text}."
+        )
+    return f"Time left: {text}."
+
+
+def _kind(run: Run) -> tuple[object, ...]:
+    """Runs of one kind take about the same time for the same work."""
+    return run.method, run.weights.key, run.settings.get("random_crop"), run.half_on_cpu

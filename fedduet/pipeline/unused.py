@@ -6,14 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from fedduet.core.files import is_locked
 from fedduet.core.job import Job, with_inputs
 from fedduet.pipeline.progress import standing
+from fedduet.runs.jobs import Run
 
 REBUILT = (
     "store/archives/*", "store/images/*/*", "store/partitions/*", "store/backbones/*",
     "store/pretrained/*", "store/pruned/*", "store/features/*", "store/anchors/*",
 )  # fmt: skip
-TRAINED = ("runs/*/*/*", "inversions/*")
+TRAINED = ("runs/*/*/*", "inversions/*", "store/stopped/*")
 """Saved models are not among them: no target names one, so none can be called unused."""
 
 
@@ -21,7 +23,7 @@ class Unused(NamedTuple):
     folder: Path
     size: int
     trained: bool
-    """It is a run, finished or not. All else can be built again without training."""
+    """It is a run, finished or not, or the state at which one stopped."""
 
     def remove(self) -> None:
         if self.folder.is_symlink():
@@ -32,7 +34,9 @@ class Unused(NamedTuple):
 
 def unused(jobs: Iterable[Job], results: Path) -> list[Unused]:
     """The largest first."""
-    used = {job.key for job in with_inputs(jobs)}
+    jobs = with_inputs(jobs)
+    used = {job.key for job in jobs}
+    used |= {job.unstopped().key for job in jobs if isinstance(job, Run)}  # for a longer run
     found = [
         Unused(folder, sum(p.lstat().st_size for p in folder.rglob("*") if p.is_file()), trained)
         for patterns, trained in ((REBUILT, False), (TRAINED, True))
@@ -44,7 +48,11 @@ def unused(jobs: Iterable[Job], results: Path) -> list[Unused]:
 
 
 def running(results: Path) -> list[Path]:
-    """The folders of jobs that are at work, under whatever configuration."""
+    """The folders, or else the locks, of jobs that are at work under whatever configuration.
+
+    A suspended job gives no sign of life but its lock. A job on another host may have no lock here.
+    """
     patterns = (*REBUILT, *TRAINED, "models/*/*/*")
     folders = (folder for pattern in patterns for folder in results.glob(pattern))
-    return [folder for folder in folders if standing(folder / "unwritten").state == "running"]
+    alive = [folder for folder in folders if standing(folder / "unwritten").state == "running"]
+    return alive or [lock for lock in results.glob("store/locks/*") if is_locked(lock)]

@@ -26,7 +26,7 @@ from fedduet.core.files import atomic, cache_folder, sha256
 from fedduet.core.identity import Unit, UserCode, UserModule
 from fedduet.core.source_code import METHODS, ROOT, digest, module_file, read
 from fedduet.federation.settings import About, MethodSettings
-from fedduet.plugins.own_methods import import_method
+from fedduet.plugins.own_methods import import_method, method_file
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,6 @@ def declared(method: str, code: UserCode, others: Mapping[str, UserCode]) -> Dec
     if isinstance(reply := replies[method], str):
         raise UserError(reply)
     return pickle.loads(reply)[0]
-
-
-def method_file(method: str, code: UserCode) -> Path:
-    module = f"{METHODS}.{method}"
-    return code[module].path if code else module_file(module)
 
 
 def _imported(method: str, code: UserCode) -> Declaration:

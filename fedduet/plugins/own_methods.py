@@ -16,7 +16,14 @@ from fedduet.core.errors import UserError
 from fedduet.core.files import user_path
 from fedduet.core.identity import UserCode, UserModule
 from fedduet.core.names import slug
-from fedduet.core.source_code import METHODS, imported_names, locate, parse_file, source_hash
+from fedduet.core.source_code import (
+    METHODS,
+    imported_names,
+    locate,
+    module_file,
+    parse_file,
+    source_hash,
+)
 
 
 def method_files(paths: Iterable[Path]) -> dict[str, Path]:
@@ -31,6 +38,11 @@ def method_files(paths: Iterable[Path]) -> dict[str, Path]:
             raise UserError(f"own_methods: {path} has the name of {other}. Rename it.")
         files[name] = path
     return files
+
+
+def method_file(method: str, code: UserCode) -> Path:
+    module = f"{METHODS}.{method}"
+    return code[module].path if code else module_file(module)
 
 
 def name_of(path: Path) -> str:
@@ -96,13 +108,19 @@ def import_method(method: str, code: UserCode | None = None) -> ModuleType:
     finder = _Finder(code)
     current = [getattr(sys.modules.get(module), "__loader__", None) for module in code]
     if not (name in sys.modules and all(finder.made(loader) for loader in current if loader)):
-        for module in code:
-            sys.modules.pop(module, None)
-            package, _, leaf = module.rpartition(".")
-            vars(sys.modules.get(package, finder)).pop(leaf, None)
+        forget_user_code(code)
         others = (f for f in sys.meta_path if not (isinstance(f, _Finder) and name in f.code))
         sys.meta_path[:] = [finder, *others]
     return importlib.import_module(name)
+
+
+def forget_user_code(code: UserCode) -> None:
+    """Make the next import run these modules again, and so reset their global variables."""
+    for module in code:
+        sys.modules.pop(module, None)
+        package, _, leaf = module.rpartition(".")
+        if package in sys.modules:
+            vars(sys.modules[package]).pop(leaf, None)
 
 
 def mount(paths: Iterable[Path]) -> list[str]:

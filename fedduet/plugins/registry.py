@@ -10,6 +10,10 @@ from fedduet.core.source_code import METHODS, submodules
 from fedduet.plugins.declarations import Declaration, declared
 from fedduet.plugins.own_methods import method_files, read_user_code
 
+FULL_TUNING = ("fedavg", "fedprox", "fed_ewc", "fed_lwf")
+PEFT = ("fedweit", "fedknow", "fedclip", "fed_cprompt", "powder", "pfedmoap", "moafcl", "fedduet")
+"""The paper's methods: those that tune all of CLIP, and those that leave it frozen."""
+
 
 class Methods:
     """The user's files count as they are when this is made."""

@@ -1,24 +1,26 @@
 """Bundles: folders of finished runs that travel between machines. See docs/formats.md."""
 
 import json
+import logging
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedduet.core.errors import UserError
-from fedduet.core.files import Format, atomic, write_text
+from fedduet.core.errors import Damaged, UserError
+from fedduet.core.files import SCRATCH, Format, atomic, remove_scratch, sha256, write_text
 from fedduet.core.job import Job
 from fedduet.evaluation import jobs as inversion
-from fedduet.evaluation.metrics import all_pairs
+from fedduet.evaluation.metrics import accuracies, all_pairs
 from fedduet.plugins.registry import Methods
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
+from fedduet.runs.record import ARRAYS, EMBEDDINGS, FORMAT, IMPORTED, Record
 from fedduet.runs.repair import damaged
 
+log = logging.getLogger(__name__)
 BUNDLE = Format("fedduet-bundle", 1)
 MARK = "bundle.json"
 RUNS, INVERSIONS = "runs/*/*/*/record.json", "inversions/*/pictures.npz"
@@ -31,9 +33,15 @@ class Moved(NamedTuple):
     unfinished: int = 0
 
 
-def export(jobs: Iterable[Job], results: Path, bundle: Path) -> Moved:
-    """Add the finished runs and inversions among `jobs` to a bundle, or start one."""
-    if bundle.exists() and not (bundle / MARK).exists() and any(bundle.iterdir()):
+def export(
+    jobs: Iterable[Job], results: Path, bundle: Path, embedded: Collection[str] = ()
+) -> Moved:
+    """Add the finished runs and inversions among `jobs` to a bundle, or start one.
+
+    Only the runs whose keys are in `embedded` keep their test embeddings, which take 2 MB each.
+    """
+    others = set(bundle.glob("*")) - set(bundle.glob(SCRATCH))
+    if others and not (bundle / MARK).exists():
         raise UserError(f"{bundle} holds other files, and is no bundle. Name a new folder.")
     wanted = [job for job in jobs if isinstance(job, Run | inversion.Inversion)]
     done = [job for job in wanted if job.output(results).exists()]
@@ -41,14 +49,22 @@ def export(jobs: Iterable[Job], results: Path, bundle: Path) -> Moved:
         raise UserError(f"none of these {len(wanted)} runs has finished. Is --config the grid's?")
     if broken := next(filter(None, (damaged(job, results) for job in done)), None):
         raise UserError(f"{broken} is damaged. Build the target again first.")
+    for path in sorted(set(_results_in(bundle)) - {job.output(bundle) for job in done}):
+        _check(path, bundle)  # these could not be replaced
+
     BUNDLE.write_json(bundle / MARK, {})
-    new = [job for job in done if not job.output(bundle).exists()]
-    for job in new:
-        if isinstance(job, Run):
-            _export_run(job.output(results), job.output(bundle))
-        else:
-            _copy(job.output(results), job.output(bundle))
-    return Moved(len(new), len(done) - len(new), len(wanted) - len(done))
+    remove_scratch(bundle)
+    new = 0
+    for job in done:
+        path, copy = job.output(results), job.output(bundle)
+        remove_scratch(copy.parent)
+        if _is_needed(path, copy, bundle, with_embeddings=job.key in embedded):
+            new += 1
+            if isinstance(job, Run):
+                export_run(path, copy, with_embeddings=job.key in embedded)
+            else:
+                _copy(path, copy)
+    return Moved(new, len(done) - new, len(wanted) - len(done))
 
 
 def take_in(bundle: Path, results: Path) -> Moved:
@@ -58,19 +74,19 @@ def take_in(bundle: Path, results: Path) -> Moved:
     BUNDLE.read_json(bundle / MARK)
     if link := next((path for path in bundle.rglob("*") if path.is_symlink()), None):
         raise UserError(f"{link} is a link, and a bundle holds only plain files.")
-    records, pictures = sorted(bundle.glob(RUNS)), sorted(bundle.glob(INVERSIONS))
-    for path in records:
-        _check_run(path, bundle)
-    for path in pictures:
-        inversion.FORMAT.read_arrays(path)
-    copies = {path: results / path.relative_to(bundle) for path in records + pictures}
-    new = {path: copy for path, copy in copies.items() if not copy.exists()}
-    for path, copy in new.items():
-        if path.suffix == ".json":  # the record comes last, since it marks the run as finished
-            _copy(path.with_name(ARRAYS), copy.with_name(ARRAYS))
-            write_text(copy.with_name(IMPORTED), bundle.resolve().name + "\n")
-        _copy(path, copy)
-    return Moved(len(new), len(copies) - len(new))
+    paths = _results_in(bundle)
+    for path in paths:
+        _check(path, bundle)
+    new = 0
+    for path in paths:
+        copy = results / path.relative_to(bundle)
+        if _is_needed(path, copy, results, with_embeddings=True):
+            new += 1
+            if path.suffix == ".json":  # the record comes last, since it marks the run as finished
+                _copy(path.with_name(ARRAYS), copy.with_name(ARRAYS))
+                write_text(copy.with_name(IMPORTED), bundle.resolve().name + "\n")
+            _copy(path, copy)
+    return Moved(new, len(paths) - new)
 
 
 def outdated(bundle: Path, methods: Methods) -> list[Path]:
@@ -86,26 +102,68 @@ def outdated(bundle: Path, methods: Methods) -> list[Path]:
     return [path for path in sorted(bundle.glob(RUNS)) if not current(Record.read(path))]
 
 
-def _check_run(path: Path, bundle: Path) -> None:
+def _results_in(folder: Path) -> list[Path]:
+    return [*sorted(folder.glob(RUNS)), *sorted(folder.glob(INVERSIONS))]
+
+
+def _is_needed(path: Path, copy: Path, destination: Path, with_embeddings: bool) -> bool:
+    """Whether to write `copy`. A sound result stays, unless the same one brings its embeddings."""
+    if not copy.exists():
+        return True
+    try:
+        _check(copy, destination)
+    except Damaged as error:
+        kept = copy.replace(copy.with_name(f"{copy.name}.damaged"))
+        log.warning("%s It is replaced. Kept: %s", error, kept)
+        return True
+    if path.suffix != ".json":
+        return False
+    offered, present = Record.read(path), Record.read(copy)
+    if offered.counts != present.counts:
+        log.warning(
+            "Conflict: %s gives %s, and %s gives %s. The latter stays. Runs with one key can "
+            "differ by rounding on other hardware.",
+            *(path, _described(offered), copy, _described(present)),
+        )
+        return False
+    return with_embeddings and _has_embeddings(path) and not _has_embeddings(copy)
+
+
+def _described(record: Record) -> str:
+    scores = accuracies(record.counts, pooled=record.data["stream"] == "class")
+    used = f"{record.environment['device']}, {record.environment['precision']}"
+    return f"Avg {scores['avg_acc']:.2f} and Last {scores['last_acc']:.2f} ({used})"
+
+
+def _has_embeddings(record: Path) -> bool:
+    return bool(FORMAT.read_arrays(record.with_name(ARRAYS), prefix=EMBEDDINGS))
+
+
+def _check(path: Path, folder: Path) -> None:
+    if path.suffix != ".json":
+        inversion.FORMAT.read_arrays(path)
+        return
     record = Record.read(path)
     with FORMAT.reading(path):
         run, split = record.run, record.run["partition"]
         setting = f"{run['data']['name']}_{split['scheme']}_T{split['tasks']}_seed{split['seed']}"
         place = ("runs", run["method"], setting, record.key)
-        if path.relative_to(bundle).parts[:-1] != place or not re.fullmatch(r"\w{16}", record.key):
+        if path.relative_to(folder).parts[:-1] != place or not re.fullmatch(r"\w{16}", record.key):
             raise ValueError("it describes another run than its folder's")
-    FORMAT.read_arrays(path.with_name(ARRAYS))
+    record.check_arrays(path.with_name(ARRAYS))
 
 
-def _export_run(record: Path, copy: Path) -> None:
+def export_run(path: Path, copy: Path, with_embeddings: bool = False) -> None:
     """Alignment needs one number from each pair of sums, which are most of a run's bytes."""
-    arrays = FORMAT.read_arrays(record.with_name(ARRAYS))
+    record, arrays = Record.read(path), FORMAT.read_arrays(path.with_name(ARRAYS))
     for at in [name.removesuffix("image_sum") for name in arrays if name.endswith("/image_sum")]:
         sums = {name: arrays.pop(at + name) for name in ("image_sum", "text_sum")}
         arrays[f"{at}pairs_sum"] = np.asarray(all_pairs(sums))
+    if not with_embeddings:
+        arrays.pop(EMBEDDINGS, None)
     FORMAT.write_arrays(copy.with_name(ARRAYS), arrays, compressed=True)
-    content = Record.read(record).stored()
-    content["run"] = _without_paths(content["run"])
+    changes = {"run": _without_paths(record.run), "arrays_sha256": sha256(copy.with_name(ARRAYS))}
+    content = record.model_copy(update=changes).stored()
     lines = (f'"{name}":{json.dumps(v, separators=(",", ":"))}' for name, v in content.items())
     write_text(copy, "{\n" + ",\n".join(lines) + "\n}\n")
 

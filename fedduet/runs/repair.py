@@ -95,7 +95,7 @@ def _check_run(run: Run, output: Path) -> None:
     planned = {name: getattr(run.partition, name) for name in split}
     if record.run.get("method") != run.method or split != planned:
         raise Damaged(output, ValueError("it describes another run"))
-    _check_file(output.with_name(ARRAYS))
+    record.check_arrays(output.with_name(ARRAYS))
 
 
 def _check_contents(job: Data | Features, manifest: Path) -> None:

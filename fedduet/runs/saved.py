@@ -12,13 +12,19 @@ from torch import Tensor
 from fedduet.backbone.jobs import CONFIG, WEIGHTS
 from fedduet.core.compute import AUTO, Compute
 from fedduet.core.files import Format, atomic
+from fedduet.core.seeds import derive
+from fedduet.federation.examples import INFERENCE_BATCH, Examples
+from fedduet.federation.predictors import ClientPredictor
 from fedduet.federation.state import State, under, within
 from fedduet.runs.checkpoint import Keeper
 from fedduet.runs.jobs import CHECKPOINT, Models
 from fedduet.runs.train import Training
+from fedduet.runs.used_entries import UsedEntries
 
-FORMAT = Format("fedduet-model", 1)
+FORMAT = Format("fedduet-model", 2)
 BACKBONE = "backbone"
+WATCHED_IMAGES = 2000
+"""The most test images on which a predictor is watched for the entries that it uses."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class SavedClient:
         with FORMAT.reading(path):
             facts = json.loads(arrays.pop("facts").item())
         tensors = {name: torch.tensor(value) for name, value in arrays.items()}
+        # A predictor may ask whether an entry is there, without using it.
+        tensors |= {name: torch.empty(0) for name in facts.get("unused", ())}
         state, message = within("state", tensors), within("message", tensors)
         return cls(facts, state, message, tensors.get("anchors"))
 
@@ -54,7 +62,7 @@ def build(job: Models, results: Path, compute: Compute = AUTO) -> None:
         for name in (CONFIG, WEIGHTS):
             with atomic(folder / BACKBONE / name) as scratch:
                 shutil.copyfile(run.weights.output(results).with_name(name), scratch)
-        federation, setup = training.federation, training.federation.method.setup
+        setup = training.federation.method.setup
         facts = {
             "method": run.method,
             "settings": run.settings,
@@ -68,6 +76,31 @@ def build(job: Models, results: Path, compute: Compute = AUTO) -> None:
             "template": run.template,
         }
         for client in reversed(range(setup.clients)):  # the first is the job's output
-            message = dict(federation.deployed[client])
-            saved = SavedClient(facts, federation.clients[client], message, setup.anchors)
+            used, unused = _split_by_use(training, client)
+            state, message = within("state", used), within("message", used)
+            saved = SavedClient(facts | {"unused": unused}, state, message, setup.anchors)
             saved.write(folder / f"client{client}.npz")
+
+
+def _split_by_use(training: Training, client: int) -> tuple[State, list[str]]:
+    """The entries that the client's predictor uses on test images, and the names of the others.
+
+    A model is made to be shared, and the others may be private, as a memory of images is.
+    """
+    federation, task = training.federation, training.tasks[-1]
+    entries = under("state", federation.clients[client])
+    entries |= under("message", federation.deployed[client])
+    entries = {name: value.clone() for name, value in entries.items()}
+    state, message = within("state", entries), within("message", entries)
+    rows = training.images.store.rows(task.seen, test=True)
+    rows = derive(federation.seed, "saved").permutation(rows)[:WATCHED_IMAGES]
+    with UsedEntries(entries) as used:
+        predict = ClientPredictor(
+            federation.method, federation.seed, client, state, lambda _: message, task.seen
+        )
+        for batch in Examples(training.images, rows).batches(INFERENCE_BATCH):
+            predict(batch)
+            if used.names == entries.keys():
+                break
+    unused = [name for name in entries if name not in used.names]
+    return {name: value for name, value in entries.items() if name in used.names}, unused

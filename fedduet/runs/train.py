@@ -32,12 +32,13 @@ from fedduet.evaluation.retention import retained
 from fedduet.federation.examples import Images
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
-from fedduet.plugins.own_methods import import_method
+from fedduet.plugins.own_methods import import_method, method_file
 from fedduet.runs.checkpoint import Checkpoint, Keeper
 from fedduet.runs.jobs import CHECKPOINT, Run
 from fedduet.runs.provenance import provenance, save_sources
 from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
 from fedduet.runs.stops import Stops
+from fedduet.runs.vetting import vet
 
 log = logging.getLogger(__name__)
 DATA_FACTS = ("label", "official", "stream", "n_train", "n_test")
@@ -66,8 +67,8 @@ def spare_record(job: Run, results: Path) -> Path:
 
 def _restored(job: Run, results: Path) -> bool:
     try:
-        FORMAT.read_arrays(job.output(results).with_name(ARRAYS))
         record = Record.read(spare_record(job, results))
+        record.check_arrays(job.output(results).with_name(ARRAYS))
     except UserError:
         return False
     record.write(job.output(results))
@@ -110,14 +111,18 @@ class Training:
         self.tasks = stream_of(split, store)[: job.steps]
         self.owners = read_owners(split.output(results))
 
-        module = import_method(job.method, job.user_code)
-        for name, checksum in job.files.items():
-            if sha256(Path(str(module.__file__)).parent / name) != checksum:
-                raise UserError(f"{name} has changed since this run was planned. Call again.")
-        stream, settings = store.manifest["stream"], module.Settings(**job.settings)
+        stream = store.manifest["stream"]
         setup = Setup(
             backbone, store.classes, split.clients, split.tasks, anchors, stream, job.template
         )
+        for name, checksum in job.files.items():
+            if sha256(method_file(job.method, job.user_code).parent / name) != checksum:
+                raise UserError(f"{name} has changed since this run was planned. Call again.")
+        if job.user_code:
+            images_on = partial(_images, job.data, job.features, results=results, compute=compute)
+            vet(job, results, setup, self.tasks, images_on)
+        module = import_method(job.method, job.user_code)
+        settings = module.Settings(**job.settings)
         self._kind = module.METHOD
         self.federation = Federation(self._kind, settings, setup, split.seed)
         self.evaluator = Evaluator(
@@ -222,9 +227,11 @@ class Training:
                 **{name: store.manifest[name] for name in DATA_FACTS},
                 "source": store.manifest.get("source"),
                 "classes_seen": [len(task.seen) for task in self.tasks],
+                "personal": self.evaluator.personal,
                 **self._outcome,
             },
             counts=self.evaluator.counts,
+            arrays_sha256=sha256(path.with_name(ARRAYS)),
             exchanges=federation.log,
             memory={
                 "added_bytes": federation.added_memory,

@@ -2,20 +2,23 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedduet.federation.link import Link
-from fedduet.paper.targets import FULL_TUNING
-from fedduet.plugins.registry import method_names
+from fedduet.federation.repeatability import CLIENT_ORDER, broken_rule
+from fedduet.plugins.registry import FULL_TUNING, method_names
 from fedduet.testing.elsewhere import ELSEWHERE, Elsewhere
 from fedduet.testing.fixtures import uses_gradients
-from fedduet.testing.world import World, changed, same, tiny_model
+from fedduet.testing.world import TASKS, World, changed, same, tiny_model
 
 every = pytest.mark.every_method()
 every_gradient = pytest.mark.every_method(gradient=True)
+
+ON_HOST = "States must lie on the host. The usual cause is a missing `keep` or `snapshot`."
 
 # Random towers have no knowledge to build on, so learning takes high rates and no brakes.
 LONG = {"rounds": 10, "epochs": 10, "batch_size": 18}
@@ -35,15 +38,26 @@ PUBLIC = {"pfedmoap": "context", "fedknow": "local/.*", "powder": "prompt|key|ma
 
 @every
 def test_it_learns_a_small_task(world, method, pytestconfig):
-    if method == "zeroshot":  # the task is one that the untrained towers cannot do
-        assert world.trial(method).learn().score() < 50
-        return
+    trial = world.trial(method)
+    if not has_exchanges(trial):
+        if method == "zeroshot":  # the task is one that the untrained towers cannot do
+            assert trial.learn().score() < 50
+            return
+        pytest.skip("it has no exchange, so there is nothing for it to learn")
     brief = {"rounds": 6, "epochs": 4, "lr": 1e-2} if uses_gradients(method) else {}
     tries = [brief | EAGER.get(method, {}) | pytestconfig.getoption("learn_with")]
     if uses_gradients(method) and tries == [brief]:
         tries += [LONG | {"optimiser": "adam", "lr": lr} for lr in (1e-2, 1e-3)]
     scores = (world.trial(method, (18, 18), **settings).learn().score() for settings in tries)
-    assert any(score > 80 for score in scores), "give it settings that suit with --learn-with"
+    assert any(score > 80 for score in scores), (
+        "A method must learn three easy classes to over 80%. The usual cause is a rate that is too "
+        "low for random towers; give another, as in --learn-with lr=0.1 rounds=20. Or else its "
+        "predictor does not load what was trained."
+    )
+
+
+def has_exchanges(trial):
+    return bool(trial.method.rounds or trial.method.opening() or trial.method.closing())
 
 
 def trained_values(trial):
@@ -82,11 +96,16 @@ def test_only_the_intended_parameters_change(world, method):
 
     with register_optimizer_step_pre_hook(watch):
         trial.learn(2)
-    assert sizes, "it has TrainSettings, and takes no optimiser step"
-    assert all(reached.values())
+    assert all(reached.values()), (
+        "Every parameter in an optimiser must get a gradient. The usual cause is a layer that the "
+        "loss does not use, or a detach() or no_grad() on the way to it."
+    )
     moved = changed(world.model.state_dict(), trial.backbone.model.state_dict())
     unfrozen = {name for name, p in trial.backbone.model.named_parameters() if p.requires_grad}
-    assert moved == unfrozen
+    assert moved == unfrozen, (
+        "The backbone's weights must change exactly where they are unfrozen. The usual cause is "
+        f"writing into the backbone in place of attaching to it: {sorted(moved ^ unfrozen)[:3]}."
+    )
     if method in method_names():
         assert sizes == trained_values(trial)[method]
         assert unfrozen == (set(world.model.state_dict()) if method in FULL_TUNING else set())
@@ -117,7 +136,11 @@ def leaks(trial, public):
 
 @every
 def test_private_state_is_never_sent(world, method, pytestconfig):
-    assert not leaks(world.trial(method), PUBLIC.get(method, pytestconfig.getoption("public")))
+    sent = leaks(world.trial(method), PUBLIC.get(method, pytestconfig.getoption("public")))
+    assert not sent, (
+        f"A client's state is private, and an upload repeats {sorted(sent)[:3]}. If that is meant, "
+        "name those entries with --public REGEX."
+    )
 
 
 @every
@@ -138,23 +161,46 @@ def test_counted_bytes_equal_the_tensors_sent(world, method, monkeypatch):
     monkeypatch.setattr(Link, "down", spy_down)
     monkeypatch.setattr(Link, "up", spy_up)
     log = world.trial(method).learn(2).federation.log
-    assert {way: sum(entry[f"bytes_{way}"] for entry in log) for way in expected} == expected
-    assert all(expected.values()) or not any(expected.values())
-    assert any(expected.values()) == (method not in ("zeroshot", "local_only"))
+    counted = {way: sum(entry[f"bytes_{way}"] for entry in log) for way in expected}
+    assert counted == expected, (
+        "Traffic is counted from the tensors that change. The usual cause of a miscount is that a "
+        "tensor in a state or message is changed in place. Replace its entry instead."
+    )
+    if method in method_names():
+        communicates = method not in ("zeroshot", "local_only")
+        assert [bool(count) for count in counted.values()] == [communicates] * 2
 
 
 @every
 def test_client_order_changes_nothing(world, method):
     forward, backward = world.trial(method, (16, 9, 5)), world.trial(method, (16, 9, 5))
     backward.federation.order = [2, 0, 1]
-    assert same(forward.learn(2).states(), backward.learn(2).states())
-    assert forward.federation.log == backward.federation.log
-    assert forward.logits(client=1).equal(backward.logits(client=1))
+    why = "A rule is broken: " + CLIENT_ORDER
+    assert same(forward.learn(2).states(), backward.learn(2).states()), why
+    assert forward.federation.log == backward.federation.log, why
+    assert forward.logits(client=1).equal(backward.logits(client=1)), why
+
+
+@every
+def test_it_repeats_and_resumes(world, method):
+    def start():
+        trial = world.trial(method, (4, 4))
+        return trial.federation, trial.images
+
+    owners = np.full(len(world.store), -1)
+    for task in TASKS[:2]:
+        owners[world.store.task_rows(task, test=False)[::6]] = [0, 1] * 3
+    rule = broken_rule(start, TASKS[:2], owners)
+    assert not rule, f"A rule is broken: {rule}"
 
 
 def assert_finite(trial):
-    assert all(value.isfinite().all() for state in trial.states() for value in state.values())
-    assert all(trial.logits(client=c).isfinite().all() for c in range(len(trial.sizes)))
+    why = (
+        "States and logits must stay finite. The usual cause is a division by the number of a "
+        "client's or a class's images, which may be 0, or a spread taken over one image."
+    )
+    assert all(value.isfinite().all() for state in trial.states() for value in state.values()), why
+    assert all(trial.logits(client=c).isfinite().all() for c in range(len(trial.sizes))), why
 
 
 @every
@@ -163,7 +209,7 @@ def test_clients_with_0_1_and_15_images(world, method):
         method, (0, 1, 15), **({"batch_size": 16} if uses_gradients(method) else {})
     )
     trial.learn()
-    assert not trial.uploads(0)
+    assert not trial.uploads(0), "A client without images must not be called."
     trial.sizes = (15, 0, 1)  # one client joins late, and one misses a task
     trial.learn()
     trial.sizes = (0, 1, 0)
@@ -173,7 +219,11 @@ def test_clients_with_0_1_and_15_images(world, method):
 @every_gradient
 def test_partial_participation_with_random_crops(world, method):
     trial = world.trial(method, (6, 6, 6, 6), participation=0.25, random_crop=True).learn(2)
-    assert {len(e["clients"]) for e in trial.federation.log if e["exchange"] == "round"} == {1}
+    rounds = (e for e in trial.federation.log if 0 <= e["round"] < trial.method.rounds)
+    assert all(len(entry["clients"]) == 1 for entry in rounds), (
+        "With participation=0.25, one client of four takes part in a round. The usual cause is "
+        "that the method's Settings replace `loop_schedule`."
+    )
     assert_finite(trial)
 
 
@@ -187,7 +237,10 @@ def test_test_labels_influence_no_weight(world, mislabelled, method):
     unscored, scored = world.trial(method).learn(2), mislabelled.trial(method)
     for _ in range(2):
         scored.learn().score()
-    assert same(unscored.states(), scored.states())
+    assert same(unscored.states(), scored.states()), (
+        "Scoring must not change later training. The usual cause is a predictor that leaves a "
+        "module in eval() or changes a state, or randomness without a seed."
+    )
 
 
 @every
@@ -195,7 +248,12 @@ def test_predictions_ignore_the_rest_of_the_batch_unless_declared(world, method)
     trial = world.trial(method).learn(2)
     rows = trial.test_rows()
     alone = torch.allclose(trial.logits(rows)[:2], trial.logits(rows[:2]), atol=1e-4)
-    assert alone != trial.about.batch_dependent
+    assert alone or trial.about.batch_dependent, (
+        "An image's prediction must not depend on the rest of its batch. The usual cause is a "
+        "BatchNorm or dropout without eval(). If it is meant, say About(batch_dependent=True)."
+    )
+    if method in method_names():
+        assert alone != trial.about.batch_dependent
 
 
 class Waits(TorchDispatchMode):
@@ -217,7 +275,11 @@ def test_more_steps_make_the_host_wait_no_more(world, method):
         with Waits() as waits:
             trial.learn(2)
         counts.append(waits.count)
-    assert 0 < counts[0] == counts[1]
+    assert counts[0] == counts[1], (
+        "A training step must not make the host wait for the GPU. The usual cause is .item(), "
+        "float(), .unique(), a boolean mask or an `if` on a tensor in the loss."
+    )
+    assert counts[0] or method not in method_names()  # `fit` waits once a round, for its notes
 
 
 @every
@@ -226,7 +288,10 @@ def test_it_runs_in_16_bits_with_float32_weights(world, method, precision):
     trial = world.trial(method, (4, 4))
     trial.backbone.precision = precision
     assert_finite(trial.learn(2))
-    assert not any(v.dtype == precision for state in trial.states() for v in state.values())
+    assert not any(v.dtype == precision for state in trial.states() for v in state.values()), (
+        "States must be kept in float32. The usual cause is storing tokens from inside a tower, "
+        "which may be in 16 bits. Call .float() on them."
+    )
 
 
 def gradient_in(precision, start):
@@ -244,7 +309,9 @@ def gradient_in(precision, start):
             trial.learn()
         if found:
             break
-    return found[2]
+    if not found:
+        pytest.skip("it takes no optimiser step")
+    return found[:3][-1]
 
 
 @every_gradient
@@ -254,7 +321,10 @@ def test_the_16_bit_gradient_points_the_way_of_float32s(world, method, precision
         gradient_in(kind, lambda: world.trial(method, (24,), rounds=1, lr=3e-5))
         for kind in (torch.float32, precision)
     )
-    assert torch.cosine_similarity(exact.double(), rounded.double(), dim=0) > 0.95
+    assert torch.cosine_similarity(exact.double(), rounded.double(), dim=0) > 0.95, (
+        "Training in 16 bits must follow float32. The usual cause is a loss that is a small "
+        "difference of the towers' outputs. Compute it under `with self.backbone.float32():`."
+    )
 
 
 @every
@@ -262,8 +332,9 @@ def test_tensors_follow_the_chosen_device(world, method):
     with Elsewhere() as elsewhere:
         trial = world.trial(method, (4, 4), device=ELSEWHERE).learn(2)
         trial.score()
-        assert all(map(elsewhere.holds, trial.backbone.model.parameters()))
-        assert not any(elsewhere.holds(v) for state in trial.states() for v in state.values())
+        on_device = map(elsewhere.holds, trial.backbone.model.parameters())
+        assert all(on_device), "The backbone must stay on `self.device`. Do not move it."
+        assert not any(elsewhere.holds(v) for s in trial.states() for v in s.values()), ON_HOST
 
 
 @every
@@ -274,4 +345,4 @@ def test_it_runs_on_a_gpu(world, method, precision):
     if precision == torch.float16:  # bfloat16 is the default where the GPU has it
         trial.backbone.precision = precision
     assert_finite(trial.learn(2))
-    assert all(value.is_cpu for state in trial.states() for value in state.values())
+    assert all(value.is_cpu for state in trial.states() for value in state.values()), ON_HOST

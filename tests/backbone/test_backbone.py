@@ -18,7 +18,8 @@ from fedduet.config import Config
 from fedduet.core.errors import UserError
 from fedduet.methods.fedduet.model import DuetModel
 from fedduet.methods.fedduet.settings import Settings
-from fedduet.paper.targets import FULL_TUNING
+from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import FULL_TUNING
 from fedduet.testing.world import ARCHITECTURE, CLASSES, World, changed, tiny_model
 
 CPU = torch.device("cpu")
@@ -147,12 +148,12 @@ def test_the_default_backbone_is_stored_with_its_activation_and_preprocessing(
 
 
 def test_a_hub_backbone_is_stored(tiny_folder, tmp_path, monkeypatch):
-    def download(model_id, filename=None, **_):
-        assert model_id == "lab/tiny"
-        return str(tiny_folder / (filename or WEIGHTS))
+    def download(model_id, filename, revision):
+        assert (model_id, revision) == ("lab/tiny", "abc")
+        return str(tiny_folder / (filename if filename.endswith(".json") else WEIGHTS))
 
-    monkeypatch.setattr(open_clip.factory, "download_pretrained_from_hf", download)
-    backbone = stored("hf-hub:lab/tiny", tmp_path)
+    monkeypatch.setattr(fetch, "download_pretrained_from_hf", download)
+    backbone = stored("hf-hub:lab/tiny@abc", tmp_path)
     assert not changed(backbone.model.state_dict(), tiny_model().state_dict())
     assert tuple(backbone.preprocess["mean"]) == (0.5, 0.5, 0.5)
 
@@ -168,3 +169,35 @@ def test_a_missing_gpu_is_an_error_and_no_fallback(monkeypatch):
     monkeypatch.setenv("FEDDUET_DEVICE", "cuda:99")
     with pytest.raises(UserError, match="no such GPU"):
         choose_device()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_openais_torchscript_file_loads_and_needs_its_activation(tmp_path):
+    weights = {name: value.half() for name, value in tiny_model().state_dict().items()}
+    holder = torch.nn.Module()
+    for path, value in (weights | {"input_resolution": torch.tensor(16)}).items():
+        module, (*parents, leaf) = holder, path.split(".")
+        for parent in parents:
+            if not hasattr(module, parent):
+                module.add_module(parent, torch.nn.Module())
+            module = getattr(module, parent)
+        module.register_buffer(leaf, value)
+    torch.jit.script(holder).save(file := tmp_path / "ViT-tiny.pt")
+
+    def load(**changes):
+        config = json.dumps({"model_cfg": ARCHITECTURE | changes})
+        (tmp_path / "open_clip_config.json").write_text(config)
+        job = Plan({"backbone": str(file)}, tmp_path).run("zeroshot", "digits", "iid", 2, 0).weights
+        return Backbone.load(job.ensure(tmp_path).parent, CPU).model.state_dict()
+
+    with pytest.raises(UserError, match="need QuickGELU"):
+        load()
+    assert not changed(load(quick_gelu=True), {name: v.float() for name, v in weights.items()})
+
+
+def test_a_transformers_folder_is_refused_by_that_name(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "clip"}')
+    (tmp_path / "model.safetensors").touch()
+    for backbone in (f"local-dir:{tmp_path}", str(tmp_path / "model.safetensors")):
+        with pytest.raises(UserError, match="format of the transformers library"):
+            Plan({"backbone": backbone}, tmp_path)

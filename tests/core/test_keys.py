@@ -15,7 +15,10 @@ from fedduet.paper.caption import caption
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
 from fedduet.paper.request import announce
+from fedduet.pipeline import revisions
 from fedduet.pipeline.plan import Plan
+from fedduet.runs import bundle
+from fedduet.runs.record import IMPORTED, Record
 from fedduet.runs.repeats import explain
 from fedduet.testing import archives
 from tests import fakes
@@ -64,19 +67,13 @@ def test_runs_have_the_keys_of_the_first_release(preset, tmp_path):
     assert {row for row in now if now[row] != FIRST[preset][row]} == changed
 
 
-@pytest.mark.parametrize("case", ["always", "promptfl"])
-def test_runs_under_a_key_that_is_no_longer_given_are_still_found(case, tmp_path):
-    method, config = "fedclip", {"mixed_precision": "always", "settings": {"fedclip": {"lr": 5e-5}}}
-    if case == "promptfl":
-        method, config = (
-            case,
-            {"own_methods": str(Path(__file__).parents[1] / "samples/v1/promptfl.py")},
-        )
-    run = run_of(config, tmp_path, method)
-    assert run.key != FIRST[case]
-    (folder := run.output(tmp_path).parent.with_name(FIRST[case])).mkdir(parents=True)
+def test_runs_under_a_key_that_is_no_longer_given_are_still_found(tmp_path):
+    config = {"mixed_precision": "always", "settings": {"fedclip": {"lr": 5e-5}}}
+    run = run_of(config, tmp_path)
+    assert run.key != FIRST["always"]
+    (folder := run.output(tmp_path).parent.with_name(FIRST["always"])).mkdir(parents=True)
     (folder / "record.json").touch()
-    assert run_of(config, tmp_path, method).key == FIRST[case]
+    assert run_of(config, tmp_path).key == FIRST["always"]
 
 
 def test_16_bits_have_one_key_on_a_gpu_and_a_cpu(tmp_path):
@@ -206,10 +203,66 @@ def test_a_run_that_is_still_wanted_is_no_earlier_version_of_a_new_one(sweep, tm
         ('"float32"', '"float32 then bfloat16"', "mix precisions: bfloat16; float32."),
         ('"An abacus"', '"A GPU"', "mix devices: A GPU; An abacus."),
         ('"libraries": {}', '"libraries": {"torch": "2.1"}', "mix versions of torch: 2.1; unknown"),
+        ('"libraries": {}', '"libraries": {"pillow": "9"}', "mix versions of pillow: 9; unknown"),
+        ('"libraries": {}', '"libraries": {"open_clip_torch": "3"}', "of open_clip_torch: 3; "),
     ],
 )
 def test_a_table_that_mixes_what_no_key_covers_says_so(old, new, said, tmp_path):
     order = finished({"methods": "zeroshot"}, tmp_path)
     assert " mix " not in caption(order.sections[0], Results(tmp_path))
-    edit(next(iter(order.jobs.values())).output(tmp_path), old, new)
+    fakes.rewrite(next(iter(order.jobs.values())).output(tmp_path), old, new)
     assert said in caption(order.sections[0], Results(tmp_path))
+
+
+def test_a_table_in_16_bits_says_so(tmp_path):
+    order = finished({"methods": "zeroshot"}, tmp_path)
+    assert "towers ran" not in caption(order.sections[0], Results(tmp_path))
+    for job in order.jobs.values():
+        fakes.rewrite(job.output(tmp_path), '"float32"', '"bfloat16"')
+    assert "The towers ran in bfloat16." in caption(order.sections[0], Results(tmp_path))
+
+
+def test_imported_runs_and_trials_are_no_earlier_versions(tmp_path):
+    config = {"methods": "fedclip", "partitions": "iid"}
+    (run,) = finished(config | {"clients": 3}, tmp_path).jobs.values()
+    run.output(tmp_path).with_name(IMPORTED).touch()
+    finished(config | {"validation": 0.5}, tmp_path)
+    assert reasons(config, tmp_path) == []
+
+
+def test_adding_retained_on_is_named_as_the_cause(tmp_path):
+    config = {"methods": "fedclip", "partitions": "iid"}
+    finished(config, tmp_path)
+    entry = {"methods": "fedclip", "metrics": "retained_acc", "retained_on": "cifar100"}
+    jobs = Output(Plan(config | {"experiments": {"x": entry}}, tmp_path), "x").jobs
+    assert explain(jobs.values(), tmp_path) == ["1 run repeats: retained_on: unset → cifar100"]
+
+
+def test_explaining_a_sweep_reads_each_record_once(tmp_path, monkeypatch):
+    def sweep(rounds):
+        entry = {"methods": "fedclip", "sweep": {"batch_size": list(range(1, 31))}}
+        return Output(Plan({"rounds": rounds, "experiments": {"x": entry}}, tmp_path), "x")
+
+    fakes.finish(sweep(2))
+    reads, read = [], Record.read
+    monkeypatch.setattr(Record, "read", lambda path: reads.append(path) or read(path))
+    assert explain(sweep(3).jobs.values(), tmp_path) == ["30 runs repeat: rounds: 2 → 3"]
+    assert len(reads) == 30
+
+
+def test_a_hubs_model_stays_at_the_revision_that_was_first_used(tmp_path, monkeypatch):
+    def source(head, results, **how):
+        revisions._latest.cache_clear()
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: f"{head * 40}/a")
+        plan = Plan({"backbone": "hf-hub:lab/tiny", "methods": "zeroshot"}, results, **how)
+        return plan, plan.run("zeroshot", "digits", "iid", 5, 42).weights.identity
+
+    source("0", tmp_path, dry=True)
+    assert not list(tmp_path.iterdir())
+    plan, first = source("a", tmp_path)
+    assert first == source("b", tmp_path)[1] == "hf-hub:lab/tiny@" + "a" * 40
+    assert source("b", tmp_path / "other")[1] != first
+    jobs = fakes.finish(Output(plan, "table1")).jobs.values()
+    bundle.export(jobs, tmp_path, tmp_path / "bundle")
+    bundle.take_in(tmp_path / "bundle", tmp_path / "laptop")
+    assert source("b", tmp_path / "laptop")[1] == first

@@ -25,9 +25,11 @@ def corners(store):
     return np.array([store.image(row).getpixel((0, 0)) for row in range(len(store))])
 
 
-def test_cifar100_keeps_the_first_images_by_file_name(tmp_path):
+def test_cifar100_keeps_a_random_sample_unless_told_to_take_the_first(tmp_path):
     archives.cifar100(tmp_path / "deep" / "er")
     store = prepare(tmp_path, train_per_class=2, test_per_class=9)
+    assert set(corners(store)[~store.is_test, 1]) == {0, 1, 2}
+    store = prepare(tmp_path, train_per_class=2, test_per_class=9, sample="first")
     red, green, _ = corners(store).T
     assert (red == store.labels).all()
     assert set(green[~store.is_test]) == {0, 1}

@@ -287,3 +287,30 @@ def test_the_data_command_shows_how_it_was_read(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"1 lion 4 2 a photo of a lion.", "art 3 6", "data/README"} <= set(lines)
     assert Image.open("results/data/data.png").size == (1000, 300)
+
+
+def test_domains_with_an_images_folder_are_not_taken_for_classes():
+    save("office/{domain}/images/{name}/{split}/{id}.png")
+    with pytest.raises(UserError, match="folders: domain/class"):
+        stored("office")
+    assert seen("office", folders="domain/class/split") == PLAIN
+
+
+def test_split_lists_beside_class_folders_are_not_passed_over():
+    save("data/{name}/{id}.png")
+    for split in ("train", "test"):
+        lines = (
+            f"{i['name']}/{i['id']}.png {i['number']}\n" for i in IMAGES if i["split"] == split
+        )
+        Path(f"data/{split}.txt").write_text("".join(lines))
+    with pytest.raises(UserError, match=r"as in data/train\.txt"):
+        stored("data")
+    assert seen("data/train.txt") == PLAIN
+    assert stored("data", folders="class").is_test.sum() == 3
+
+
+def test_a_class_may_be_called_none():
+    save("data/{number}/{id}.png")
+    assert stored("data", class_names={"0": "None", "1": "null", "2": "x"}).classes == [
+        "None", "null", "x",
+    ]  # fmt: skip

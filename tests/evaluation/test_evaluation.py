@@ -9,7 +9,8 @@ from fedduet.evaluation.evaluator import Evaluator, deal
 from fedduet.federation.method import Prediction
 from fedduet.federation.settings import About
 from fedduet.federation.state import within
-from fedduet.paper.targets import PEFT, REFERENCES
+from fedduet.paper.targets import REFERENCES
+from fedduet.plugins.registry import PEFT
 from fedduet.testing.world import TASKS, World, same, tiny_model
 
 LABELS = np.array([0] * 4 + [1] * 4 + [0] * 4 + [1] * 4)

@@ -1,7 +1,5 @@
 """From tuning to the table in a user's own paper."""
 
-import json
-
 import numpy as np
 import pytest
 import yaml
@@ -11,6 +9,7 @@ from fedduet import api
 from fedduet.cli import main
 from fedduet.core.errors import UserError
 from fedduet.data.store import Store
+from fedduet.evaluation.metrics import accuracy_by
 from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.significance import holm, paired_p
 from fedduet.pipeline.plan import Plan
@@ -98,13 +97,65 @@ def test_less_forgetting_is_a_lead_and_each_rival_raises_the_bar(tmp_path, rival
     assert (table.count(r"\dagger"), table.count(r"\ddagger")) == (marked, 0)
 
 
+def test_a_difference_that_no_seed_changes_is_not_tested(tmp_path):
+    rows = {"methods": ["fed_ridge", "zeroshot"], "metrics": ["last_acc", "traffic_mb"]}
+    config = {"ours": "fed_ridge", "seeds": [1, 2, 3], "experiments": {"main": rows}}
+    output = Output(Plan(config, tmp_path), "main")
+    fakes.finish(output, lambda run: [70 if run.method == "fed_ridge" else 60] * 5).publish()
+    caption, _, table = (tmp_path / "main.tex").read_text().partition(r"\midrule")
+    assert (table.count("dagger"), table.count(r"\S")) == (0, 2)
+    assert "seeds cannot test it" in caption
+    assert all(line.endswith(",") for line in (tmp_path / "main.csv").read_text().split()[1:])
+
+
+def test_the_list_of_runs_shows_what_tells_them_apart(tmp_path, capfd):
+    def listed(*filters):
+        main(["runs", "--results", str(tmp_path), *filters])
+        return capfd.readouterr().out
+
+    base = {"methods": "fedclip", "partitions": "iid"}
+    fakes.finish(Output(Plan(base | {"stop_after_round": 1}, tmp_path), "table1"))
+    assert "round 1 of task 1" in listed()
+    assert not {"backbone", "clients", "settings"} & set(listed().split())
+    for keys in ({"backbone": "ViT-B-16-quickgelu:openai"}, {"clients": 3}, {"rounds": 7}):
+        fakes.finish(Output(Plan(base | keys, tmp_path), "table1"))
+    words = set(listed().split())
+    assert {"ViT-B-16-quickgelu:openai", "clients", "rounds=7", "rounds=2"} <= words
+    assert "clients" not in listed("clients=5").split()
+
+
+def test_a_client_is_not_credited_with_the_luck_of_the_deal(small, tmp_path, caplog):
+    shared = api.train("fed_ridge", config=small | {"clients": 5}, results=tmp_path)
+    assert len(set(accuracy_by(shared.record.counts, "client")[-1])) > 1
+    np.testing.assert_allclose(shared.clients, np.transpose([shared.steps] * 5))
+    assert np.isnan(api.train("pfedmoap", config=small, results=tmp_path).clients).all()
+    assert "evaluation: full" in caplog.text
+    full = api.train("pfedmoap", config=small | {"evaluation": "full"}, results=tmp_path)
+    np.testing.assert_allclose(full.clients.mean(axis=1), full.steps)
+
+
+def test_train_says_when_it_has_trained_nothing(small, tmp_path, capfd):
+    def said():
+        keys = [f"{key}={value}" for key, value in small.items()]
+        main(
+            ["train", "fedclip", "--results", str(tmp_path), "--config", *keys, "stop_after_task=1"]
+        )
+        return "".join(capfd.readouterr())
+
+    first = said()
+    assert "(stopped after task 1, " in first
+    assert "this result" not in first
+    assert "this result is stored" in said()
+    next(tmp_path.glob("runs/*/*/*")).joinpath("imported.txt").touch()
+    assert "this result was imported" in said()
+
+
 def test_the_best_trial_that_did_not_diverge_wins(tmp_path):
     output = Output(Plan({"methods": "fedclip", "tuning": {"trials": 4}}, tmp_path), "tuned")
     scores = dict(zip(output.jobs, (50, 70, 90, 60), strict=True))
     fakes.finish(output, lambda run: [scores[run.key]] * 5)
     _, second, third, _ = output.jobs.values()
-    record = json.loads((path := third.output(tmp_path)).read_text())
-    path.write_text(json.dumps(record | {"data": record["data"] | {"diverged": "at once"}}))
+    fakes.rewrite(third.output(tmp_path), '"n_train"', '"diverged": "at once", "n_train"')
     output.publish()
     tuned = yaml.safe_load((tmp_path / "tuned.yaml").read_text())["settings"]["fedclip"]
     assert tuned == {name: second.settings[name] for name in ("lr", "weight_decay")}

@@ -67,9 +67,9 @@ def test_table16_has_the_sample_deviation_unless_there_is_one_seed(ordered, tmp_
     ("change", "words"),
     [
         ({"backbone": "ViT-B-32:laion2b_e16"}, r"backbone ViT-B-32:laion2b\_e16"),
-        ({"validation": 0.1}, "100 validation images"),
+        ({"validation": 0.1}, "2,000 validation images"),
         ({"rounds": 3}, "rounds per task: 3"),
-        ({"datasets": "digits"}, "1,200 training and 100 test images"),
+        ({"datasets": "digits"}, "1,200 training and 2,000 test images"),
         ({"evaluation": "matched"}, "in proportion to the clients' training images"),
         ({"settings": {"fedclip": {"lr": "1e-2"}}}, "FedCLIP: lr=0.01"),
     ],
@@ -90,7 +90,7 @@ def test_a_missing_record_is_an_error_and_the_old_table_stays(ordered, tmp_path)
 
 def test_a_demo_table_leaves_the_papers_alone(ordered, tmp_path):
     paper = written(ordered(**SMALL, methods="fedclip"), tmp_path)
-    assert written(ordered(methods="fedclip"), tmp_path) != paper
+    assert written(ordered(methods="fedclip", tasks=2), tmp_path) != paper
     assert (tmp_path / "paper" / "table1.tex").read_text() == paper
 
 
@@ -161,3 +161,15 @@ def test_a_caption_says_in_words_that_a_setting_has_no_value(ordered, tmp_path):
     settings = {"fedduet": {"clip_norm": None, "warmup_steps": 0}}
     tex = written(ordered(**SMALL, methods="fedduet", settings=settings), tmp_path)
     assert r"Fed-Duet: clip\_norm unset, warmup\_steps=0." in tex
+
+
+@pytest.mark.parametrize(("partitions", "wide"), [("iid", False), ("iid,beta0.5,beta0.1", True)])
+def test_a_wide_table_spans_both_columns_of_a_paper(tmp_path, pdflatex, partitions, wide):
+    config = {"methods": "fedclip", "partitions": partitions, "tasks": "5,10"}
+    tex = written(finish(Output(Plan(config, tmp_path), "table1")), tmp_path)
+    assert (r"\begin{table*}" in tex) == wide
+    page = r"\documentclass[twocolumn]{article}\usepackage[margin=2cm]{geometry}"
+    page += r"\usepackage{booktabs}\begin{document}Text\input{table1}\end{document}"
+    (tmp_path / "page.tex").write_text(page)
+    subprocess.run([*pdflatex, "page.tex"], cwd=tmp_path, check=True)
+    assert "Overfull" not in (tmp_path / "page.log").read_text()

@@ -9,7 +9,8 @@ import torch
 
 from fedduet import api
 from fedduet.cli import main
-from fedduet.config import Config, read_yaml
+from fedduet.config import Config
+from fedduet.config.yaml_files import read_yaml
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
 from fedduet.paper.output import Output, checked_plan
@@ -138,3 +139,50 @@ def test_a_key_twice_on_the_command_line_is_refused(capsys):
     with pytest.raises(SystemExit):
         main(["methods", "--config", "settings={fedprox: {mu: 1}, fedprox: {}}"])
     assert "the key fedprox is written twice" in capsys.readouterr().err
+
+
+def test_a_file_means_what_a_person_reads_in_it(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(
+        "seeds: [042, 010]\nverify: no\n"
+        "data_options: {x: {class_names: {007: no, 1.10: None, null: 12:30}, split_column: None}}"
+    )
+    config = Plan(read_yaml(path), tmp_path).config
+    assert (config.seeds, config.verify) == ([42, 10], False)
+    reading = config.data_options["x"]
+    assert reading.class_names == {"007": "no", "1.10": "None", "null": "12:30"}
+    assert reading.split_column == "None"
+
+
+def test_a_preset_is_read_as_a_configuration_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (presets := tmp_path / "workflow/presets").mkdir(parents=True)
+
+    def plan(settings, **keys):
+        (presets / "mine.yaml").write_text(f"methods: [Fed-Duet]\nsettings: {{{settings}}}")
+        return Plan({"preset": "mine"} | keys)
+
+    mine = plan("FedCLIP: {lr: 0.5, rounds: 3}, 'fedduet:released': {lr: 0.25}")
+    assert (mine.settings("fedclip").lr, mine.settings("fedclip").rounds) == (0.5, 3)
+    assert [mine.settings(row).lr for row in ("fedduet", "fedduet:released")] == [3e-5, 0.25]
+    assert mine.changed_settings("fedduet:released") == {"lr": 0.25}
+    assert plan("FedCLIP: {rounds: 3}", rounds=4).settings("fedclip").rounds == 4
+    for typo in ("fedclpi: {lr: 1}", "fedprox: {lrr: 1}", "'fedduet:relased': {lr: 1}"):
+        with pytest.raises(UserError, match=r"preset mine: .*Did you mean"):
+            plan(typo)
+
+
+def test_the_papers_optimiser_is_for_the_papers_methods(tmp_path):
+    plan = Plan({"preset": "paper", "own_methods": ROOT / "examples/promptfl.py"}, tmp_path)
+    assert (plan.settings("fedclip").lr, plan.settings("promptfl").lr) == (3e-5, 2e-3)
+    assert plan.settings("lorm") == type(plan.settings("lorm"))(rounds=10)
+    trials = Output(plan.varied({"methods": "promptfl"}), "tuned").jobs.values()
+    assert {run.settings["optimiser"] for run in trials} == {"sgd"}
+
+
+def test_other_projects_order_files_and_templates(tmp_path):
+    (path := tmp_path / "options.yaml").write_text("dataset: x\norder:\n  - [2, 0, 1]\n")
+    config = Config(class_order=str(path), template=["a {c}.", "{classname} art"])
+    assert (config.class_order, config.template) == ((2, 0, 1), ["a {}.", "{} art"])
+    path.write_text("order: [[0, 1], [1, 0]]")
+    with pytest.raises(UserError, match="holds 2 orders"):
+        Plan({"class_order": str(path)}, tmp_path)

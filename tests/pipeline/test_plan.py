@@ -12,9 +12,9 @@ from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
 from fedduet.federation.settings import MethodSettings
 from fedduet.paper.output import Output
-from fedduet.paper.targets import FULL_TUNING, PEFT, REFERENCES, RIVALS
+from fedduet.paper.targets import REFERENCES, RIVALS
 from fedduet.pipeline.plan import Plan
-from fedduet.plugins.registry import method_names
+from fedduet.plugins.registry import FULL_TUNING, PEFT, method_names
 
 IN_TABLES = set(method_names()) - set(RIVALS)
 

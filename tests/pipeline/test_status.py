@@ -44,7 +44,7 @@ def test_status_counts_runs_names_logs_and_estimates_the_rest(tmp_path, capsys):
     assert "5 pending\nTime left: unknown" in status()
     fakes.finish(order, only=lambda job: job in (done, cut))
     path = done.output(tmp_path)
-    path.write_text(path.read_text().replace('"training": 1', '"training": 3600'))
+    fakes.rewrite(path, '"training": 1', '"training": 3600')
     cut.output(tmp_path).write_text("{")
     for job in (failed, done.features):
         with pytest.raises(UserError), Attempt(job.output(tmp_path), tmp_path / f"{job.key}.log"):
@@ -59,6 +59,16 @@ def test_status_counts_runs_names_logs_and_estimates_the_rest(tmp_path, capsys):
     assert f"failed   features {done.features.key}" in text
     assert f"{cut.output(tmp_path)} is damaged" in text
     assert "about 3.5 hours on one device." in text
+
+
+def test_no_run_is_timed_by_another_method_or_an_imported_run(tmp_path):
+    config = {"methods": "zeroshot,fedclip,fedduet", "partitions": "iid", "seeds": [1, 2]}
+    order = Output(Plan(config, tmp_path), "table1")
+    fakes.finish(order, only=lambda run: run.partition.seed == 1 and run.method != "fedduet")
+    next(tmp_path.glob("runs/fedclip/*/*")).joinpath("imported.txt").touch()
+    text = describe(order.jobs.values(), tmp_path)
+    assert "unknown for 3 runs, since no run like those of fedclip, fedduet has finished" in text
+    assert "The other 1 take about 1 seconds" in text
 
 
 def test_a_running_job_is_timed_by_its_own_pace_since_it_resumed(tmp_path):

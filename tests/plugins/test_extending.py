@@ -20,9 +20,9 @@ from fedduet.paper.experiments import TARGETS
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.report import write
-from fedduet.paper.targets import FULL_TUNING
 from fedduet.pipeline.cost.work import megabytes
 from fedduet.pipeline.plan import Plan
+from fedduet.plugins.registry import FULL_TUNING
 from fedduet.runs.jobs import Run
 from fedduet.runs.record import Record
 from fedduet.runs.repair import ensure

@@ -21,13 +21,14 @@ from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.counts import Count, Counts
 from fedduet.evaluation.metrics import accuracies
 from fedduet.paper.measures import METRICS, Stored
+from fedduet.pipeline import revisions
 from fedduet.pipeline.progress import standing
 from fedduet.runs import bundle
 from fedduet.runs.checkpoint import Checkpoint
 from fedduet.runs.record import Record
 
 V1 = Path(__file__).parents[1].joinpath("samples") / "v1"
-V2 = V1.with_name("v2")
+V2, V3 = V1.with_name("v2"), V1.with_name("v3")
 WITHDRAWN = {
     "fedduet.backbone.device": ["compiling"],
     "fedduet.declarations": ["defines", "forget"],
@@ -41,7 +42,9 @@ FIRST_NAMES = json.loads((V1 / "names.json").read_text())
 def test_version_1_of_the_record():
     record = Record.read(V1 / "run" / "record.json")
     stored = json.loads((V1 / "run" / "record.json").read_text())
-    assert {"format": "fedduet-record", "version": 1, **record.model_dump(mode="json")} == stored
+    read = record.model_dump(mode="json", exclude={"arrays_sha256"})
+    assert {"format": "fedduet-record", "version": 1, **read} == stored
+    record.check_arrays(V1 / "run" / "arrays.npz")
     assert accuracies(record.counts) == pytest.approx({"avg_acc": 33.0, "last_acc": 34.0})
     run = Stored(None, V1 / "run" / "record.json")
     assert METRICS["i2t_r1"].read(run, None) == pytest.approx(run.accuracy.steps[-1])
@@ -113,8 +116,9 @@ def test_the_first_releases_imports_still_work(module):
 def test_a_large_records_counts_are_small_and_are_checked(tmp_path):
     small = Record.read(V1 / "run" / "record.json")
     rows = [(i, j, c, c % 3, 2) for i in range(10) for j in range(i + 1) for c in range(1000)]
-    run = small.run | {"partition": small.run["partition"] | {"clients": 1000}}
-    changes = {"counts": Counts(np.array(rows)), "run": run, "data": {"classes_seen": [1] * 10}}
+    run = small.run | {"partition": small.run["partition"] | {"clients": 1000, "tasks": 10}}
+    data = small.data | {"classes_seen": [1] * 10, "n_test": 20_000}
+    changes = {"counts": Counts(np.array(rows)), "run": run, "data": data}
     (large := small.model_copy(update=changes)).write(path := tmp_path / "record.json")
     assert path.stat().st_size < 5 * len(rows)
     assert Record.read(path) == large
@@ -138,6 +142,48 @@ def test_version_2_of_the_record_the_checkpoint_and_the_prepared_data():
     assert read_features(V2 / "features" / "manifest.json", "last4").shape == (24, 48)
     assert not cache.broken_file(V2 / "features" / "manifest.json")
     assert read_ledger(V2 / "mine.identity.json") == {"methods.mine": ("now", "before")}
+
+
+def test_version_3_of_the_record_and_the_checkpoint():
+    (path,) = V3.glob("runs/*/*/*/record.json")
+    record = Record.read(path)
+    record.check_arrays(path.with_name("arrays.npz"))
+    assert (record.data["personal"], sum(count.total for count in record.counts)) == (False, 200)
+    saved = Checkpoint.read(V3 / "checkpoint.npz")
+    assert (saved.task, saved.rounds, "upload/0" in saved.states) == (0, 0, True)
+    assert saved.facts["underway"]["traffic"] == {"down": 8448, "up": 8448}
+
+
+def test_version_2_of_a_saved_model_and_version_1_of_the_pinned_revisions(tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, tmp_path / "backbone")
+    model = load_model(shutil.copy(V3 / "client0.npz", tmp_path))
+    (guess,) = model.predict([V1 / "model" / "oak.png"])
+    assert (guess.label, guess.probability) == ("87", pytest.approx(0.02961, abs=1e-4))
+    assert revisions.pinned("hf-hub:lab/tiny", V3) == "hf-hub:lab/tiny@" + "a" * 40
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"n_test": 100', '"n_test": 99', "not of 99 test images"),
+        ('"tasks": 2', '"tasks": 3', "it has 2 tasks, and its run has 3"),
+        ('"clients": 2', '"clients": 6', "lacks the counts of some of its 6 clients"),
+    ],
+)
+def test_an_unsealed_record_must_fit_its_run(tmp_path, old, new, message):
+    text = (V1 / "run" / "record.json").read_text()
+    (tmp_path / "record.json").write_text(text.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        Record.read(tmp_path / "record.json")
+
+
+def test_an_unsealed_record_must_agree_with_its_arrays():
+    record, (other,) = Record.read(V1 / "run" / "record.json"), V2.glob("bundle/**/arrays.npz")
+    with pytest.raises(UserError, match="not of this run's clients and classes"):
+        record.check_arrays(other)
+    record.counts.array[0, 3] += 1
+    with pytest.raises(UserError, match="contradict the record's counts"):
+        record.check_arrays(V1 / "run" / "arrays.npz")
 
 
 def is_split(manifest):

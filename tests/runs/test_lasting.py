@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -19,13 +20,16 @@ from fedduet.backbone.cache import read_features
 from fedduet.backbone.clip import Backbone
 from fedduet.cli import main
 from fedduet.core.errors import Damaged, Stopped, UserError
+from fedduet.core.files import locked
 from fedduet.data.store import Store
 from fedduet.paper.output import Output
+from fedduet.paper.request import write_request
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
 from fedduet.runs.record import ARRAYS, Record
 from fedduet.runs.repair import damaged
+from fedduet.runs.train import Training
 from fedduet.testing.world import tiny_model
 from tests import fakes
 from tests.project import TABLE, copy_project, snakemake, wait_for
@@ -135,7 +139,10 @@ def test_a_damaged_cache_or_store_is_built_again(config, tmp_path, caplog, name,
         (lambda r: r["counts"][0].update(client=5), "impossible count"),
         (lambda r: r["counts"][0].update(correct=9999, total=9999), "differ from step to step"),
         (lambda r: r["counts"].append(r["counts"][0]), "a count twice"),
-        (lambda r: r["counts"].pop(), "not those of 5 tasks"),
+        (lambda r: r.update(counts=r["counts"][:-5]), "not those of 5 tasks"),
+        (lambda r: r.update(counts=r["counts"][::5]), "lacks the counts of some of its 5 clients"),
+        (lambda r: r["counts"][0].update(correct=1), "changed since it was sealed"),
+        (lambda r: r.pop("seal"), "changed since it was sealed"),
         (lambda r: r.update(key="0" * 16), "record of another run"),
     ],
 )
@@ -203,7 +210,89 @@ def test_clean_lists_what_is_unused_and_removes_it_only_when_told(tmp_path, monk
     assert [job.key in printed for job in jobs] == [False, False, True, True]
     assert " MB  results/" in printed
     assert left("--remove") == [True, True, False, True]
-    assert left("--remove", "--runs") == [True, True, False, False]
+    for flags in ([], [jobs[1].key], ["0" * 16]):  # not confirmed; in use; unknown
+        with pytest.raises(SystemExit):
+            left("--remove", "--runs", *flags)
+    assert left() == [True, True, False, True]
+    assert left("--remove", "--runs", jobs[3].key) == [True, True, False, False]
+
+
+def test_clean_asks_first_and_spares_trials_and_a_running_job(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    results, clean = tmp_path / "results", ["clean", "--remove", "--runs"]
+    keys = {"methods": "fedclip", "partitions": "iid"}
+    trials = fakes.finish(Output(Plan(keys, results), "tuned")).jobs
+    (other,) = fakes.finish(Output(Plan(keys | {"clients": 2}, results), "table1")).jobs.values()
+
+    def refused(answer):
+        monkeypatch.setattr("builtins.input", lambda _: answer)
+        with pytest.raises(SystemExit):
+            main(clean)
+        assert other.output(results).exists()
+
+    refused("yes")
+    with locked(other.lock(results)):
+        refused("1")
+    learn = Training.learn
+    monkeypatch.setattr(Training, "learn", lambda *given: refused("2") or learn(*given))
+    running = api.train("fedclip", tasks=1, config=config, results=results)
+    main([*clean, other.key, running.record.key])
+    assert {path.parent.name for path in results.glob(bundle.RUNS)} == set(trials)
+
+
+def test_a_run_that_was_removed_is_due_again_though_its_table_is_there(tmp_path):
+    output = fakes.finish(Output(Plan({"methods": "zeroshot"}, tmp_path), "table1"))
+    os.utime(request := write_request(output), (0, 0))
+    output.publish()
+    assert write_request(output).stat().st_mtime == 0
+    shutil.rmtree(next(iter(output.jobs.values())).output(tmp_path).parent)
+    assert write_request(output) == request
+    assert request.stat().st_mtime > 0
+
+
+def test_import_names_a_conflict_and_keeps_its_own_run(tmp_path, caplog):
+    for name, score in (("here", 50), ("there", 60)):
+        output = Output(
+            Plan({"methods": "zeroshot", "partitions": "iid"}, tmp_path / name), "table1"
+        )
+        (run,) = fakes.finish(output, lambda _, score=score: [score] * 5).jobs.values()
+    bundle.export([run], tmp_path / "there", tmp_path / "bundle")
+    assert bundle.take_in(tmp_path / "bundle", tmp_path / "here") == (0, 1, 0)
+    assert re.search(rf"Conflict: .*{run.key}.* Avg 60\.00 .* Avg 50\.00", caplog.text)
+    assert api.result(run.key, tmp_path / "here").avg_acc == 50
+
+
+def test_export_mends_or_names_damage_in_its_bundle_and_clears_its_leftovers(tmp_path):
+    output = fakes.finish(Output(Plan({"methods": "zeroshot"}, tmp_path), "table1"))
+    first, second = output.jobs.values()
+    (folder := tmp_path / "bundle").mkdir()
+    (folder / ".bundle.json.0123.part").touch()
+    assert bundle.export([first, second], tmp_path, folder) == (2, 0, 0)
+    assert {path.name for path in folder.iterdir()} == {bundle.MARK, "runs"}
+    first.output(folder).write_text("{")
+    with pytest.raises(Damaged, match=first.key):
+        bundle.export([second], tmp_path, folder)
+    assert bundle.export([first, second], tmp_path, folder) == (1, 1, 0)
+    assert bundle.take_in(folder, tmp_path / "other") == (2, 0, 0)
+
+
+def test_embeddings_travel_only_for_the_figure_that_draws_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = {"methods": "fedduet", "partitions": "iid", "tasks": 5}
+    fakes.finish(Output(Plan(keys), "table1"))
+    figure = Output(Plan(keys, tmp_path / "there"), "figure6")
+
+    def carry(target):
+        main(["export", target, "--to=bundle", "--config", *(f"{k}={v}" for k, v in keys.items())])
+        main(["import", "bundle", "--results=there"])
+
+    carry("table1")
+    with pytest.raises(UserError, match="run `fedduet export figure6`"):
+        figure.publish()
+    carry("figure6")
+    figure.publish()
+    assert len((tmp_path / "there/figure6.csv").read_text().splitlines()) == 41
 
 
 def test_exported_runs_build_the_same_tables_with_nothing_else(config, tmp_path):
@@ -230,7 +319,7 @@ def test_exported_runs_build_the_same_tables_with_nothing_else(config, tmp_path)
     assert {path: path.read_bytes() for path in here.glob("runs/*/*/*/*")} == before
 
 
-@pytest.mark.parametrize("harm", ["pickle", "link", "moved", "no mark"])
+@pytest.mark.parametrize("harm", ["pickle", "other arrays", "link", "moved", "no mark"])
 def test_an_unsound_bundle_is_refused_whole(tmp_path, harm):
     order = fakes.finish(Output(Plan({"methods": "zeroshot"}, tmp_path), "table1"))
     bundle.export(order.jobs.values(), tmp_path, folder := tmp_path / "bundle")
@@ -238,6 +327,8 @@ def test_an_unsound_bundle_is_refused_whole(tmp_path, harm):
     assert Record.read(record)
     if harm == "pickle":
         record.with_name(ARRAYS).write_bytes(pickle.dumps([]))
+    elif harm == "other arrays":
+        shutil.copy(min(folder.glob(f"runs/*/*/*/{ARRAYS}")), record.parent)
     elif harm == "link":
         record.with_name(ARRAYS).unlink()
         record.with_name(ARRAYS).symlink_to(next(tmp_path.glob(f"runs/*/*/*/{ARRAYS}")))

@@ -115,3 +115,17 @@ def test_other_weights_at_the_same_path_repeat_their_runs(project):
 def test_other_data_at_the_same_path_repeats_its_runs(project):
     archives.cifar100(project / "data", train=2, test=1)
     assert due(project) == (METHODS, {"prepare", "partition", "features", "table1"})
+
+
+def test_a_removed_run_is_trained_again(project):
+    shutil.rmtree(project / "results/runs/fedprox")
+    assert due(project) == (["fedprox"], {"table1"})
+
+
+def test_a_dry_run_under_a_read_only_home_links_no_store_and_reads_042_as_42(tmp_path):
+    project = copy_project(tmp_path / "project")
+    (tmp_path / "not a folder").touch()
+    (project / "config.yaml").write_text(f"seeds: [042]\nmethods: zeroshot\nstore: {tmp_path}/far")
+    assert "_seed42/" in snakemake(project, "-n", XDG_CACHE_HOME=str(tmp_path / "not a folder"))
+    assert not (project / "results").exists()
+    assert not (tmp_path / "far").exists()

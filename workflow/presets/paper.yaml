@@ -1,3 +1,3 @@
-# The paper's protocol. The defaults in fedduet/config.py are the paper's values, and each table
+# The paper's protocol. The defaults in fedduet/config/ are the paper's values, and each table
 # brings its own methods, datasets, partitions and tasks.
 device: cuda

@@ -4,7 +4,6 @@ tasks: [5]
 seeds: [42]
 train_per_class: 40
 test_per_class: 20
-sample: random
 rounds: 6
 optimisers: original
 settings:

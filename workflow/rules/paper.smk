@@ -10,8 +10,7 @@ def request(name):
         sys.exit(f"fedduet: cannot plan {name}: {error}")
     if not workflow.is_main_process:
         return str(request_file(output))
-    only_looking = workflow.dryrun or workflow.executor_plugin is None
-    return str(write_request(output, Path(".snakemake", "fedduet") if only_looking else None))
+    return str(write_request(output, Path(".snakemake", "fedduet") if only_looking() else None))
 
 
 def records(name):

@@ -10,7 +10,7 @@ from snakemake.settings.types import DeploymentMethod
 
 sys.path.insert(0, workflow.basedir)
 
-from fedduet.config import read_yaml
+from fedduet.config.yaml_files import layered
 from fedduet.core.errors import UserError
 from fedduet.data.jobs import Archive
 from fedduet.paper.output import Output, checked_plan, files, names, outputs, target_names
@@ -25,9 +25,11 @@ from fedduet.pipeline.job_json import as_json, build_options
 RESULTS = Path("results")
 
 try:
-    for path in workflow.configfiles:
-        read_yaml(Path(path))  # Snakemake has read it, but accepts a key that is written twice
-    PLAN = checked_plan(config, RESULTS)
+    # Snakemake has read these files too, but takes 042 for 34, and accepts a key written twice.
+    GIVEN = workflow.config_settings
+    DEFAULTS = [Path(path) for path in workflow.configfiles if path not in GIVEN.configfiles]
+    CONFIG = layered([*DEFAULTS, *GIVEN.configfiles], GIVEN.config or {})
+    PLAN = checked_plan(CONFIG, RESULTS, dry=True)
 except UserError as error:
     sys.exit(f"fedduet: {error}")
 
@@ -70,9 +72,16 @@ onerror:
     print(*failures(PLAN.jobs.values(), RESULTS), sep="\n", file=sys.stderr)
 
 
+def only_looking():
+    """Whether this is a dry run or another view. Snakemake knows that only once it needs a job."""
+    return workflow.dryrun or workflow.executor_plugin is None
+
+
 @cache
 def planned_output(name):
     """Planned on demand, so that one table does not depend on the data or settings of another."""
+    if not only_looking():
+        PLAN.settle()
     return Output(PLAN, name)
 
 

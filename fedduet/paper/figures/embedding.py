@@ -5,9 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedduet.core.errors import UserError
 from fedduet.paper.cells import Cell, as_csv
 from fedduet.paper.figures.style import LOOKS, WIDTH, Drawing, legend
 from fedduet.paper.measures import Results
+from fedduet.runs.record import EMBEDDINGS
+
+
+class NoEmbeddings(UserError):
+    """The report shows this in place of the figure."""
 
 
 def draw(cells: Sequence[Cell], results: Results) -> Drawing:
@@ -17,7 +23,12 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
     looks = list(LOOKS.values())[:12]
     for axes, cell in zip(figure.subplots(1, len(cells), squeeze=False)[0], cells, strict=True):
         run, labels = results.read(cell.spec.job), cell.spec.labels
-        features, tasks = run.array("final/features").astype(np.float32), run.array("final/tasks")
+        if not run.has_array(EMBEDDINGS):
+            raise NoEmbeddings(
+                f"{run.job.name} was exported without the embeddings that Figure 6 draws. Where "
+                "it was trained, run `fedduet export figure6`, and import that bundle."
+            )
+        features, tasks = run.array(EMBEDDINGS).astype(np.float32), run.array("final/tasks")
         perplexity = min(30, (len(features) - 1) / 3)
         points = TSNE(perplexity=perplexity, random_state=0).fit_transform(features)
         for task in np.unique(tasks):

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from fedduet.paper.cell_specs import CellSpec
 from fedduet.paper.cells import Cell
-from fedduet.paper.targets import FULL_TUNING
+from fedduet.plugins.registry import FULL_TUNING
 
 WIDTH = 7.0
 RC: Any = {

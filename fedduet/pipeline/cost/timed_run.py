@@ -16,7 +16,8 @@ import torch
 
 from fedduet.backbone.clip import Backbone, tokenizer
 from fedduet.backbone.features import read_features, write_features
-from fedduet.backbone.jobs import AnyWeights, DemoWeights, Pruned
+from fedduet.backbone.fetch import hub_file
+from fedduet.backbone.jobs import CONFIG, AnyWeights, DemoWeights, Pruned
 from fedduet.backbone.pretrain import ARCHITECTURE, PREPROCESS
 from fedduet.core.errors import UserError
 from fedduet.core.identity import UserCode
@@ -54,8 +55,12 @@ def random_model(weights: AnyWeights) -> Any:
         model.visual.preprocess_cfg = PREPROCESS
         return model
     scheme = weights.source.partition(":")[0]
-    name = weights.source if scheme in ("local-dir", "hf-hub") else scheme
+    name = weights.source if scheme == "local-dir" else scheme
     try:
+        if scheme == "hf-hub":
+            name = f"local-dir:{hub_file(weights.source, CONFIG).parent}"
+        elif scheme == "local-dir" and (file := Path(name.partition(":")[2])).is_file():
+            name = f"local-dir:{file.parent}"
         return open_clip.create_model(name, load_weights=False)
     except (RuntimeError, OSError, ValueError) as error:
         raise UserError(f"cannot build the backbone {weights.source}: {error}") from error
