@@ -23,7 +23,7 @@ def finish(order, scores=None, only=lambda job: True):
         elif isinstance(job, inversion.Inversion):
             images = rng.integers(256, size=(32, 8, 8, 3), dtype=np.uint8)
             arrays = {"originals": images[:16], "pictures": images[16:].reshape(4, 4, 8, 8, 3)}
-            inversion.FORMAT.write_arrays(path, arrays)
+            inversion.FORMAT.write_arrays(path, arrays | {"strangers": images[::-1]})
         else:
             level = derive(job.method).integers(60, 90) - 3 * np.arange(job.steps)
             write_run(job, path, scores(job) if scores else level + rng.integers(4), rng)

@@ -9,7 +9,7 @@ from fedduet.core.files import Format
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 
-FORMAT = Format("fedduet-inversion", 1)
+FORMAT = Format("fedduet-inversion", 2)
 
 
 class Inversion(Job):

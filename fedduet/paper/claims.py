@@ -9,6 +9,10 @@ import numpy as np
 
 from fedduet.paper.cells import Cell
 from fedduet.paper.verdicts import Check
+from fedduet.plugins.registry import FULL_TUNING
+
+LIKENESS = 1
+"""The gain in PSNR, in dB, above which an inverted picture counts as like its original."""
 
 
 class Claim(NamedTuple):
@@ -84,6 +88,32 @@ def loses_to_skew(
         yield Check(f"{place}: the loss is over {least:g}", (loss - least).tolist())
 
 
+def sends_less(rivals: Sequence[str], factor: float, cells: Sequence[Cell]) -> Iterator[Check]:
+    """The margin is in orders of magnitude beyond `factor`."""
+    for place, column in _columns(cells, ("traffic_mb",)).items():
+        ours = next((cell for cell in column if cell.spec.arm.ours), None)
+        by_row = {cell.spec.arm.row: cell for cell in column}
+        for name in rivals:
+            margins, rival = [], by_row.get(name)
+            if ours and rival and not ours.missing and not rival.missing:
+                margins = np.log10(np.divide(rival.values, ours.values) / factor).tolist()
+            yield Check(f"{place}: {factor:g} times less than {name}", margins)
+
+
+def resists_inversion(cells: Sequence[Cell]) -> Iterator[Check]:
+    """At the attack's last step. An attack that fails on a single image gives no verdict."""
+    gains = {
+        (cell.spec.labels["dataset"], cell.spec.labels["across"]): cell
+        for cell in cells
+        if cell.spec.key.metric == "psnr_gain" and cell.spec.key.variant.startswith("sigma=0;")
+    }
+    for (dataset, batch), cell in gains.items():
+        if batch != "Batch of 1":
+            control_works = gains[dataset, "Batch of 1"].value > LIKENESS
+            margins = [LIKENESS - gain for gain in cell.values] if control_works else []
+            yield Check(f"{dataset}, {batch}, where the control's gain is over {LIKENESS}", margins)
+
+
 def _ablation(*pairs: tuple[str, str]) -> Callable[[Sequence[Cell]], Iterator[Check]]:
     return beats(*((f"ablation={a}", f"ablation={b}") for a, b in pairs))
 
@@ -109,6 +139,11 @@ CLAIMS = (
         "table5",
         beats(*((f"sigma={s}", "sigma=0") for s in ("0.1", "1", "10")), slack=0.3),
     ),
+    Claim(
+        f"A summary cannot be inverted, even without noise (taken as a gain under {LIKENESS} dB).",
+        "table5",
+        resists_inversion,
+    ),
     Claim("The parametric pathway helps.", "table6", _ablation(("base", "base_no_pe"))),
     Claim("The semantic pathway helps.", "table6", _ablation(("base", "base_no_se"))),
     Claim(
@@ -133,7 +168,16 @@ CLAIMS = (
         "figure3",
         leads("stability", "plasticity"),
     ),
-    Claim("Fed-Duet has the least traffic.", "figure3", leads("traffic_mb")),
+    Claim(
+        "Fed-Duet's traffic is orders of magnitude below full tuning's (taken as 100 times less).",
+        "figure3",
+        partial(sends_less, FULL_TUNING, 100),
+    ),
+    Claim(
+        "Fed-Duet's traffic is about an order of magnitude below MoAFCL's (taken as 5 times less).",
+        "figure3",
+        partial(sends_less, ("moafcl",), 5),
+    ),
     Claim("Fed-Duet needs the least memory.", "figure3", leads("memory_mib")),
     Claim("Fed-Duet leads after every task with 20 clients.", "figure4", leads("step_acc")),
 )

@@ -59,7 +59,7 @@ ALIGNMENT_CAPTION = (
 )
 INVERSION = Part(
     "5b",
-    ("psnr", "ssim"),
+    ("psnr", "ssim", "psnr_gain"),
     each="attack",
     title="Inversion of a summary",
     corner="Step",
@@ -108,7 +108,8 @@ TARGETS = {
     "table4": table(ALIGNMENT_CAPTION, ALIGNMENT),
     "table5": table(
         "Laplace noise of scale σ on Fed-Duet's summaries. PSNR (dB) and SSIM are against the "
-        "best-matching image of the summary's batch; a batch of one is the control.",
+        "best-matching image of the summary's batch. Gain is that PSNR less the PSNR against other "
+        "images; a batch of one is the control.",
         Part(
             "5a",
             AVG_LAST,

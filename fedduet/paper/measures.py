@@ -57,6 +57,14 @@ class Stored:
         arrays = inversion.FORMAT.read_arrays(self.path)
         return arrays["pictures"][at], arrays["originals"][: self.job.attacks[at[0]][0]]
 
+    def gain(self, at: tuple[int, int]) -> float:
+        """A picture's PSNR, less its mean PSNR against batches of other images."""
+        picture, originals = self.attack(at)
+        strangers, size = inversion.FORMAT.read_arrays(self.path)["strangers"], len(originals)
+        starts = range(0, len(strangers) - size + 1, size)
+        chance = [likeness(picture, strangers[start : start + size], "psnr") for start in starts]
+        return likeness(picture, originals, "psnr") - fmean(chance) if chance else nan
+
     def sizes(self, part: int | None) -> dict[str, Any]:
         manifest = store.FORMAT.read_json(self.path)
         return manifest if part is None else manifest["parts"][part]
@@ -133,6 +141,7 @@ METRICS = {
     "negative_sim": Metric("Others", lambda run, at: run.similarities(at)[1], decimals=4),
     "psnr": Metric("PSNR", lambda job, at: likeness(*job.attack(at), "psnr")),
     "ssim": Metric("SSIM", lambda job, at: likeness(*job.attack(at), "ssim"), decimals=3),
+    "psnr_gain": Metric("Gain", lambda job, at: job.gain(at)),
     "n_classes": _size("Classes", "n_classes"),
     "n_train": _size("Train", "n_train"),
     "n_test": _size("Test", "n_test"),

@@ -130,11 +130,14 @@ def test_the_inversion_finds_a_picture_with_the_targets_feature(world):
         Pixels(world.store, backbone),
         torch.from_numpy(world.features["image"][[0, 50]]),
     )
-    start = 0.4 + 0.2 * torch.rand(2, 16, 16, 3, generator=torch.Generator().manual_seed(0))
-    pictures = invert(backbone, pixels, targets, start, (1, 100))
+    torch.manual_seed(0)
+    pictures = invert(backbone, pixels, targets, 16, (1, 100))
     assert (pictures.shape, pictures.dtype) == ((2, 2, 16, 16, 3), np.uint8)
 
     def distance(images):
         return 1 - torch.cosine_similarity(backbone.image(pixels.finish(images)), targets)
 
-    assert (distance(torch.from_numpy(pictures[:, 1])) < 0.1 * distance(255 * start)).all()
+    assert (
+        distance(torch.from_numpy(pictures[:, 1]))
+        < 0.1 * distance(torch.from_numpy(pictures[:, 0]))
+    ).all()

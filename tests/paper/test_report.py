@@ -5,15 +5,17 @@ import re
 import subprocess
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from fedduet.core.errors import UserError
+from fedduet.evaluation import jobs as inversion
 from fedduet.paper import comparison, report
 from fedduet.paper.claims import CLAIMS
 from fedduet.paper.comparison import Filled
 from fedduet.paper.figures.render import draw
 from fedduet.paper.figures.style import LOOKS
-from fedduet.paper.measures import Results
+from fedduet.paper.measures import METRICS, Results, Stored
 from fedduet.paper.output import Output
 from fedduet.paper.printed import printed
 from fedduet.paper.verdicts import Check, overall
@@ -103,10 +105,50 @@ def test_claims_hold_fail_and_tie(tmp_path, words, worse, cases):
 
 
 @pytest.mark.parametrize(("rival", "expected"), [("pfedmoap", "holds"), ("powder", "fails")])
-@pytest.mark.parametrize("words", ["least traffic", "least memory"])
-def test_less_traffic_and_memory_is_better(tmp_path, words, rival, expected):
-    # A made-up run's traffic and memory grow with the length of its method's name.
-    assert verdict(tmp_path, words, lambda run: 60, methods=["fedduet", rival]) == expected
+def test_less_memory_is_better(tmp_path, rival, expected):
+    # A made-up run's memory grows with the length of its method's name.
+    assert verdict(tmp_path, "least memory", lambda run: 60, methods=["fedduet", rival]) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "times", "expected"),
+    [
+        ("below full", 101, "holds"),
+        ("below full", 99, "fails"),
+        ("below MoAFCL", 6, "holds"),
+        ("below MoAFCL", 4, "fails"),
+    ],
+)
+def test_traffic_is_judged_by_its_ratio(tmp_path, monkeypatch, words, times, expected):
+    traffic = METRICS["traffic_mb"]._replace(
+        read=lambda run, _: 7 if run.job.method == "fedduet" else 7 * times
+    )
+    monkeypatch.setitem(METRICS, "traffic_mb", traffic)
+    assert verdict(tmp_path, words, lambda run: 60, partitions="iid") == expected
+
+
+@pytest.mark.parametrize(
+    ("gain", "control", "expected"), [(0.5, 3, "holds"), (2, 3, "fails"), (0, 0.5, "not run")]
+)
+def test_an_attack_is_judged_only_if_its_control_works(
+    tmp_path, monkeypatch, gain, control, expected
+):
+    monkeypatch.setattr(Stored, "gain", lambda _, at: [gain, 0, control, 0][at[0]])
+    assert verdict(tmp_path, "cannot be inverted", lambda run: 60) == expected
+
+
+def test_the_gain_is_over_what_other_images_give(tmp_path):
+    def grey(*levels):
+        return np.array([np.full((8, 8, 3), level, np.uint8) for level in levels])
+
+    job = Plan({}, tmp_path).inversion("digits", 0).replaced(attacks=((2, 0),))
+    arrays = {
+        "pictures": grey(0)[None],
+        "originals": grey(50, 2),
+        "strangers": grey(20, 90, 200, 20),
+    }
+    inversion.FORMAT.write_arrays(job.output(tmp_path), arrays)
+    assert Results(tmp_path).read(job).gain((0, 0)) == pytest.approx(20)  # a tenth of the error
 
 
 def test_the_noise_is_a_one_sided_t_bound():
