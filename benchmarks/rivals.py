@@ -25,8 +25,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from benchmarks.authors import report
+from fedduet.check.world import CLASSES, World, tiny_model
 from fedduet.federation.state import Replies, State, within
-from fedduet.testing.world import CLASSES, World, tiny_model
 
 SHARDS, GROUPS = (20, 10, 6), 2
 Compared = Iterator[tuple[str, Tensor, Tensor]]

@@ -13,7 +13,7 @@ import yaml
 
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
-from fedduet.testing.world import ARCHITECTURE, tiny_model
+from fedduet.check.world import ARCHITECTURE, tiny_model
 
 METHODS, SEEDS = ["fed_ridge", "fedclip", "fedduet", "zeroshot"], [1, 2, 3]
 SMALL = {"datasets": "digits", "partitions": "iid", "tasks": 2, "rounds": 2, "train_per_class": 10}

@@ -9,8 +9,8 @@ import torch
 
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
+from fedduet.check.world import ARCHITECTURE, tiny_model
 from fedduet.core.source_code import ROOT
-from fedduet.testing.world import ARCHITECTURE, tiny_model
 
 gc.set_threshold(200_000)  # or the collector keeps rescanning what torch has imported
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin

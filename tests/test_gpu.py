@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
+from fedduet.check.plugin import uses_gradients
 from fedduet.core.compute import Compute
 from fedduet.core.errors import Stopped
 from fedduet.core.source_code import ROOT
@@ -17,7 +18,6 @@ from fedduet.runs.jobs import CHECKPOINT
 from fedduet.runs.record import Record
 from fedduet.runs.repair import ensure
 from fedduet.runs.train import Training
-from fedduet.testing.fixtures import uses_gradients
 
 pytestmark = pytest.mark.gpu
 ROWS = [*method_names(), "fedduet:released", "fedavg:linear"]

@@ -187,9 +187,9 @@ def check(options: Namespace) -> None:
         raise UserError("the suite needs pytest: pip install pytest")
     suite = [
         "--pyargs",
-        "fedduet.testing.method_suite",
+        "fedduet.check.suite",
         "-p",
-        "fedduet.testing.fixtures",
+        "fedduet.check.plugin",
         "--noconftest",
     ]
     chosen = [f"--method={options.file}", f"--public={options.public}"]

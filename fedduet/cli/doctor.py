@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fedduet.backbone.device import cards, choose_device, device_name
+from fedduet.check.rehearsal import Rehearsal
 from fedduet.config.yaml_files import read_yaml
 from fedduet.core.errors import UserError
 from fedduet.paper.output import Output
 from fedduet.pipeline.cost.forecast import Forecast, size_text
 from fedduet.pipeline.plan import Plan
-from fedduet.testing.rehearsal import Rehearsal
 
 PACKAGES = ("fedduet", "torch", "open_clip_torch", "snakemake", "snakemake-executor-plugin-slurm")
 SCRATCH_MB = 1000

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
 from fedduet.plugins.own_methods import name_of, place_of
 from fedduet.plugins.registry import Methods
-from fedduet.testing import archives
 
 PRESET = {
     "backbone": "hf-hub:tiny@" + "0" * 40,  # for planning; the runs make a tiny model in its place
@@ -66,14 +66,14 @@ class Bench:
         self.now = Version("now", ROOT, list(methods.files.values()))
         (presets := folder / "workflow" / "presets").mkdir(parents=True)
         (presets / "tiny.yaml").write_text(yaml.dump(PRESET))
-        archives.own_data(folder)
+        stand_ins.own_data(folder)
         for write in (
-            archives.cifar100,
-            archives.tiny_imagenet,
-            archives.domainnet,
-            archives.fine_grained,
-            archives.imagenet_r,
-            archives.cub200,
+            stand_ins.cifar100,
+            stand_ins.tiny_imagenet,
+            stand_ins.domainnet,
+            stand_ins.fine_grained,
+            stand_ins.imagenet_r,
+            stand_ins.cub200,
         ):
             write(folder / "archives")
 

@@ -30,14 +30,21 @@ def write_request(output: Output, scratch: Path | None = None) -> Path:
     else:
         repaired = set_aside(jobs, results)
     announce(output)
-    # Snakemake would not miss a removed run for as long as its table is there.
-    trained = (job for job in jobs if not isinstance(job, Data))
-    whole = not repaired and all(job.output(results).exists() for job in trained)
-    if whole and request_file(output).exists() and output.is_published():
+    if not repaired and request_file(output).exists() and _is_current(output):
         return request_file(output)
     content = {"name": output.name, "key": output.key, "config": output.plan.given}
     write_text(path := request_file(output, scratch), json.dumps(content, default=str))
     return path
+
+
+def _is_current(output: Output) -> bool:
+    """Whether the output is there, and none of its runs has been removed or made anew since."""
+    if not output.is_published():
+        return False
+    results = output.plan.results
+    written = (results / output.files[0]).stat().st_mtime
+    paths = (job.output(results) for job in output.jobs.values() if not isinstance(job, Data))
+    return all(path.exists() and path.stat().st_mtime <= written for path in paths)
 
 
 def read_request(path: Path, results: Path) -> Output:

@@ -66,7 +66,7 @@ class Plan:
         self._preset = respelt(read_preset(self.config.preset), self.methods)
         self._preset_settings = preset_settings(self.config.preset, self.methods)
         self._files = LocalFiles(results)
-        self._weights = self._files.weights(self.config.backbone)
+        self.weights = self._files.weights(self.config.backbone)
         self._dry = dry
         if not dry:
             self.settle()
@@ -90,7 +90,7 @@ class Plan:
     def settle(self) -> None:
         """Link the store to its place, and pin the revision of each backbone from a hub."""
         link_store(self.results, self.config.store)
-        revisions.pin(self.config.backbone, self._weights.source, self.results)
+        revisions.pin(self.config.backbone, self.weights.source, self.results)
         self._dry = False
         for plan in self._varied.values():
             if plan is not self:
@@ -210,7 +210,7 @@ class Plan:
         return self._data[name]
 
     def inversion(self, dataset: str, seed: int) -> Inversion:
-        self._remember(job := Inversion(data=self.data(dataset), weights=self._weights, seed=seed))
+        self._remember(job := Inversion(data=self.data(dataset), weights=self.weights, seed=seed))
         return job
 
     def run(
@@ -229,7 +229,7 @@ class Plan:
         unseen: str | None = None,
     ) -> Run:
         config, data, origin = self.config, self.data(dataset), self.source(dataset)
-        weights = Pruned(whole=self._weights) if pruned else self._weights
+        weights = Pruned(whole=self.weights) if pruned else self.weights
         method, settings = row.partition(":")[0], self.settings(row, swept)
         about, stream = self.methods.declaration(method).about, {}
         if origin.stream == "class":
@@ -255,7 +255,7 @@ class Plan:
         }
         features = Features(data=data, weights=weights, **precision)
         clusters = settings.anchor_count()
-        anchors = Anchors(weights=self._weights, clusters=clusters, seed=seed) if clusters else None
+        anchors = Anchors(weights=self.weights, clusters=clusters, seed=seed) if clusters else None
         other = (
             self._unseen(unseen)
             if unseen and about.open_vocabulary and not settings.has_head()
@@ -346,9 +346,9 @@ class Plan:
             raise UserError(f"this plans over {MOST_RUNS} runs: list fewer seeds or partitions.")
 
     def _check_backbone(self) -> None:
-        name, _, tag = (backbone := self._weights.source).partition(":")
+        name, _, tag = (backbone := self.weights.source).partition(":")
         known = name in ("demo", "hf-hub", "local-dir") or backbone == Config().backbone
-        if not (known or self._weights.output(self.results).exists()):
+        if not (known or self.weights.output(self.results).exists()):
             _check_tag(name, *[tag] * (Path(tag).suffix not in CHECKPOINTS))
 
 

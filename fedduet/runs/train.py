@@ -97,7 +97,9 @@ def _images(
 class Training:
     """A federation and its evaluator, which can be saved after any client's work."""
 
-    def __init__(self, job: Run, results: Path, keeper: Keeper, compute: Compute = AUTO) -> None:
+    def __init__(
+        self, job: Run, results: Path, keeper: Keeper, compute: Compute = AUTO, vetting: bool = True
+    ) -> None:
         self.job, self.keeper, split, device = job, keeper, job.partition, choose_device(compute)
         backbone = Backbone.load(
             job.weights.output(results).parent, device, job.precision, compute.compile
@@ -118,7 +120,7 @@ class Training:
         for name, checksum in job.files.items():
             if sha256(method_file(job.method, job.user_code).parent / name) != checksum:
                 raise UserError(f"{name} has changed since this run was planned. Call again.")
-        if job.user_code:
+        if job.user_code and vetting:
             images_on = partial(_images, job.data, job.features, results=results, compute=compute)
             vet(job, results, setup, self.tasks, images_on)
         module = import_method(job.method, job.user_code)

@@ -27,7 +27,8 @@ from fedduet.runs.jobs import Run
 log = logging.getLogger(__name__)
 CLIENTS, IMAGES = 2, 3
 """The clients of the short runs, and the images that each has in a task."""
-BRIEF = {"rounds": 2, "epochs": 1, "participation": 1}
+BRIEF = {"rounds": 2, "epochs": 1, "participation": 1, "repeatable_noise": True}
+"""Settings that the short runs take, where the method has them."""
 
 
 def vet(

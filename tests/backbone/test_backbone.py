@@ -14,13 +14,13 @@ from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device
 from fedduet.backbone.jobs import WEIGHTS, Weights
 from fedduet.backbone.pixels import Pixels
+from fedduet.check.world import ARCHITECTURE, CLASSES, World, changed, tiny_model
 from fedduet.config import Config
 from fedduet.core.errors import UserError
 from fedduet.methods.fedduet.model import DuetModel
 from fedduet.methods.fedduet.settings import Settings
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import FULL_TUNING
-from fedduet.testing.world import ARCHITECTURE, CLASSES, World, changed, tiny_model
 
 CPU = torch.device("cpu")
 

@@ -16,6 +16,8 @@ from benchmarks import plain
 from fedduet.backbone import blocks, pixels
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.pixels import Pixels
+from fedduet.check.elsewhere import ELSEWHERE, Elsewhere
+from fedduet.check.world import CLASSES, TASKS, same, shaken, tiny_model
 from fedduet.data.store import Store
 from fedduet.federation import training, uploads
 from fedduet.federation.examples import Examples, Images
@@ -24,8 +26,6 @@ from fedduet.federation.state import restore, snapshot
 from fedduet.methods.fedclip import FedCLIP
 from fedduet.methods.fedduet import FedDuet, Settings, adapters
 from fedduet.pipeline.plan import Plan
-from fedduet.testing.elsewhere import ELSEWHERE, Elsewhere
-from fedduet.testing.world import CLASSES, TASKS, same, shaken, tiny_model
 
 CPU, MAPS = torch.device("cpu"), Path("/proc/self/maps")
 

@@ -6,8 +6,8 @@ import torch
 from fedduet.backbone.blocks import NORMS, PROJECTIONS
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.tuning import Tuning
+from fedduet.check.world import changed, tiny_model
 from fedduet.core.errors import UserError
-from fedduet.testing.world import changed, tiny_model
 
 
 @pytest.mark.parametrize("tower", ["image", "text"])

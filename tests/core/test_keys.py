@@ -8,6 +8,7 @@ from typing import Annotated
 import pytest
 
 from fedduet import api
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import source_hash
 from fedduet.federation.settings import AsBefore, MethodSettings
@@ -20,7 +21,6 @@ from fedduet.pipeline.plan import Plan
 from fedduet.runs import bundle
 from fedduet.runs.record import IMPORTED, Record
 from fedduet.runs.repeats import explain
-from fedduet.testing import archives
 from tests import fakes
 from tests.project import edit
 
@@ -157,7 +157,7 @@ def test_a_folder_with_two_models_is_refused_and_two_formats_are_told_apart(tmp_
 
 
 def test_a_renamed_folder_of_own_data_keeps_its_runs_under_its_new_label(tmp_path):
-    folder = archives.own_data(tmp_path) / "classes"
+    folder = stand_ins.own_data(tmp_path) / "classes"
     before = finished({"datasets": str(folder), "methods": "zeroshot"}, tmp_path)
     folder = folder.rename(tmp_path / "Birds")
     after = Output(Plan({"datasets": str(folder), "methods": "zeroshot"}, tmp_path), "table1")
@@ -165,7 +165,7 @@ def test_a_renamed_folder_of_own_data_keeps_its_runs_under_its_new_label(tmp_pat
     after.publish()
     assert "Birds: 1,200 training" in (tmp_path / "table1.tex").read_text()
     next(iter(after.jobs.values())).data.ensure(tmp_path)
-    (folder / "bus/0.png").write_bytes(archives.noise("another"))
+    (folder / "bus/0.png").write_bytes(stand_ins.noise("another"))
     changed = Output(Plan({"datasets": str(folder), "methods": "zeroshot"}, tmp_path), "table1")
     assert not set(changed.jobs) & set(before.jobs)
 

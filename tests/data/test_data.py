@@ -8,12 +8,12 @@ import zipfile
 import numpy as np
 import pytest
 
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.data.source import source
 from fedduet.data.store import Store
 from fedduet.data.stream import class_incremental
 from fedduet.pipeline.plan import Plan
-from fedduet.testing import archives
 
 
 def prepare(folder, name="cifar100", **config):
@@ -26,7 +26,7 @@ def corners(store):
 
 
 def test_cifar100_keeps_a_random_sample_unless_told_to_take_the_first(tmp_path):
-    archives.cifar100(tmp_path / "deep" / "er")
+    stand_ins.cifar100(tmp_path / "deep" / "er")
     store = prepare(tmp_path, train_per_class=2, test_per_class=9)
     assert set(corners(store)[~store.is_test, 1]) == {0, 1, 2}
     store = prepare(tmp_path, train_per_class=2, test_per_class=9, sample="first")
@@ -38,7 +38,7 @@ def test_cifar100_keeps_a_random_sample_unless_told_to_take_the_first(tmp_path):
 
 
 def test_validation_scores_held_out_training_images_and_no_test_image(tmp_path):
-    archives.cifar100(tmp_path, train=8, test=1)
+    stand_ins.cifar100(tmp_path, train=8, test=1)
     store = prepare(tmp_path, validation=0.25)
     assert (store.manifest["n_train"], store.manifest["n_test"]) == (600, 200)
     assert len(set(store.names)) == 800  # a test image would repeat a training image's name
@@ -47,7 +47,7 @@ def test_validation_scores_held_out_training_images_and_no_test_image(tmp_path):
 
 
 def test_tiny_imagenet_follows_wnids_and_reads_greyscale(tmp_path):
-    archives.tiny_imagenet(tmp_path)
+    stand_ins.tiny_imagenet(tmp_path)
     store = prepare(tmp_path, "tinyimagenet")
     assert (corners(store) == store.labels[:, None]).all()
     assert store.classes[:2] == ["first n999", "first n998"]
@@ -66,13 +66,13 @@ def test_the_demos_test_digits_are_never_trained_on(tmp_path):
 
 
 def test_an_unofficial_archive_is_refused_unless_asked_for(tmp_path):
-    archives.cifar100(tmp_path)
+    stand_ins.cifar100(tmp_path)
     with pytest.raises(UserError, match=r"not the official archive.*verify=false"):
         prepare(tmp_path, verify=True)
 
 
 def test_a_cut_archive_is_named_and_leaves_nothing(tmp_path):
-    path = archives.cifar100(tmp_path)
+    path = stand_ins.cifar100(tmp_path)
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"cannot read .*cifar-100-python.tar.gz as CIFAR-100"):
         prepare(tmp_path)
@@ -81,7 +81,7 @@ def test_a_cut_archive_is_named_and_leaves_nothing(tmp_path):
 
 @pytest.mark.parametrize("name", ["../out", "a/../../out", "/out", "..\\out", "C:/out"])
 def test_a_member_that_leaves_its_folder_is_refused(tmp_path, name):
-    with zipfile.ZipFile(archives.tiny_imagenet(tmp_path), "a") as zipped:
+    with zipfile.ZipFile(stand_ins.tiny_imagenet(tmp_path), "a") as zipped:
         zipped.writestr(name, "")
     link = tarfile.TarInfo("link")
     link.type, link.linkname = tarfile.SYMTYPE, name
@@ -98,7 +98,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    archives.cifar100(tmp_path, meta=Mischief())
+    stand_ins.cifar100(tmp_path, meta=Mischief())
     with pytest.raises(UserError, match="should hold only arrays"):
         prepare(tmp_path)
     assert not (tmp_path / "ran").exists()

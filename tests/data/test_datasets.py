@@ -12,12 +12,12 @@ import open_clip
 import pytest
 from PIL import Image
 
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.core.files import sha256
 from fedduet.data.jobs import Archive, Data
 from fedduet.data.source import Entry, png, source
 from fedduet.data.store import Store, write_store
-from fedduet.testing import archives
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_the_five_sets_follow_each_other_with_classes_of_their_own(served, share
 
 
 def test_domainnet_follows_its_lists(served, tmp_path):
-    store = served("domainnet", archives.domainnet(tmp_path), train_per_class=1)
+    store = served("domainnet", stand_ins.domainnet(tmp_path), train_per_class=1)
     assert store.classes == ["cello", "cell phone", "The Eiffel Tower", "t-shirt"]
     assert sizes(store) == (4, 23, 48)
     red, green, _ = np.array([store.image(row).getpixel((0, 0)) for row in range(len(store))]).T
@@ -126,7 +126,7 @@ def test_domainnet_follows_its_lists(served, tmp_path):
 
 
 def test_a_listed_image_that_is_absent_or_unreadable_is_named(served, tmp_path):
-    listing = archives.domainnet(tmp_path) / "sketch_test.txt"
+    listing = stand_ins.domainnet(tmp_path) / "sketch_test.txt"
     listing.write_text("sketch/cello/gone.jpg 0\n")
     with pytest.raises(UserError, match=r"sketch/cello/gone\.jpg"):
         served("domainnet", tmp_path)

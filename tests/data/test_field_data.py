@@ -16,12 +16,12 @@ from PIL import Image
 from fedduet import api
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.pixels import Pixels
+from fedduet.check import stand_ins
+from fedduet.check.world import tiny_model
 from fedduet.cli import main
 from fedduet.core.errors import UserError
 from fedduet.data.store import Store
 from fedduet.pipeline.plan import Plan
-from fedduet.testing import archives
-from fedduet.testing.world import tiny_model
 
 SYNSETS = {"bus": "n02924116", "lion": "n02129165", "train": "n04468005"}
 NAMES = list(SYNSETS)
@@ -273,7 +273,7 @@ def test_a_backbone_that_squashes_is_refused_where_photographs_were_cropped():
 
 
 def test_caltechs_classes_have_clips_names(tmp_path):
-    plan = Plan({"archives": archives.fine_grained(tmp_path), "verify": False}, tmp_path)
+    plan = Plan({"archives": stand_ins.fine_grained(tmp_path), "verify": False}, tmp_path)
     assert Store(plan.data("caltech101").ensure(tmp_path)).classes == [
         "off-center face",
         "stop sign",

@@ -3,11 +3,11 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from fedduet.check.world import TASKS
 from fedduet.data.partition import read_owners, split
 from fedduet.data.store import Store
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import method_names
-from fedduet.testing.world import TASKS
 
 LABELS = np.repeat(np.arange(20), 50)
 

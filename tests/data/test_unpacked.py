@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.core.files import sha256
 from fedduet.data.content import content_digest
@@ -13,7 +14,6 @@ from fedduet.data.source import source
 from fedduet.data.sources import cifar100
 from fedduet.data.store import Store
 from fedduet.pipeline.plan import Plan
-from fedduet.testing import archives
 
 
 def prepared(folder, results, name="cifar100", **keys):
@@ -27,7 +27,7 @@ def prepared(folder, results, name="cifar100", **keys):
 def pin(monkeypatch, tmp_path):
     """A stand-in becomes the official CIFAR-100, and is also written as class folders."""
     names = sorted(["aquarium_fish", *(f"thing_{i}" for i in range(99))])
-    path = archives.cifar100(tmp_path / "packed", 1, 1, {"fine_label_names": names})
+    path = stand_ins.cifar100(tmp_path / "packed", 1, 1, {"fine_label_names": names})
     with cifar100.read(path) as contents:
         for split in ("train", "test"):
             for entry in getattr(contents, split):
@@ -70,7 +70,7 @@ def test_a_copy_that_differs_is_refused_or_marked(pin, tmp_path, change):
     official = prepared(tmp_path / "folders", tmp_path)[0]
     (path,) = tmp_path.glob("folders/*/test/thing_7/c*")
     if change == "pixels":
-        path.write_bytes(archives.noise("other", size=(32, 32)))
+        path.write_bytes(stand_ins.noise("other", size=(32, 32)))
     elif change == "name":
         path.rename(path.with_name("other.png"))
     else:
@@ -93,9 +93,9 @@ def test_an_official_archive_with_another_digest_warns_and_goes_on(pin, tmp_path
 @pytest.mark.parametrize(
     ("name", "write"),
     [
-        ("mtil", archives.fine_grained),
-        ("domainnet", archives.domainnet),
-        ("tinyimagenet", archives.tiny_imagenet),
+        ("mtil", stand_ins.fine_grained),
+        ("domainnet", stand_ins.domainnet),
+        ("tinyimagenet", stand_ins.tiny_imagenet),
     ],
 )
 def test_every_dataset_reads_the_same_unpacked(name, write, tmp_path, capsys):
@@ -115,6 +115,6 @@ def test_every_dataset_reads_the_same_unpacked(name, write, tmp_path, capsys):
 
 
 def test_an_archive_is_inflated_beside_the_store_and_not_in_tmpdir(tmp_path, monkeypatch):
-    archives.cifar100(tmp_path / "packed", 1, 1)
+    stand_ins.cifar100(tmp_path / "packed", 1, 1)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     assert len(prepared(tmp_path / "packed", tmp_path, "cifar100", verify=False)[2]) == 200

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedduet.check.world import TASKS, World, same, tiny_model
 from fedduet.evaluation import evaluator as evaluation
 from fedduet.evaluation.evaluator import Evaluator, deal
 from fedduet.federation.method import Prediction
@@ -11,7 +12,6 @@ from fedduet.federation.settings import About
 from fedduet.federation.state import within
 from fedduet.paper.targets import REFERENCES
 from fedduet.plugins.registry import PEFT
-from fedduet.testing.world import TASKS, World, same, tiny_model
 
 LABELS = np.array([0] * 4 + [1] * 4 + [0] * 4 + [1] * 4)
 OWNERS = np.array([0, 0, 0, 1, 2, 2, 2, 2] + [-1] * 8)

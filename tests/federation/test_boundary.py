@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from fedduet.backbone.clip import Backbone
+from fedduet.check.world import ARCHITECTURE, tiny_model
 from fedduet.core.errors import UserError
 from fedduet.federation.method import Method
 from fedduet.federation.state import average, restore
 from fedduet.methods.fedclip import FedCLIP
 from fedduet.methods.zeroshot import ZeroShot
-from fedduet.testing.world import ARCHITECTURE, tiny_model
 
 
 @pytest.mark.parametrize(

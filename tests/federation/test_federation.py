@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from fedduet.check.world import same
 from fedduet.core.errors import UserError
 from fedduet.federation.link import Link
 from fedduet.federation.training import schedule
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.record import Record
-from fedduet.testing.world import same
 
 
 def test_one_seed_gives_identical_counts_twice(tiny_folder, tmp_path):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from fedduet import api
 from fedduet.backbone.clip import Backbone
+from fedduet.check.world import CLASSES, tiny_model
 from fedduet.core.errors import UserError
 from fedduet.data.partition import stream_of
 from fedduet.data.store import Store
@@ -16,7 +17,6 @@ from fedduet.paper.caption import caption, comparable
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
-from fedduet.testing.world import CLASSES, tiny_model
 from tests import fakes
 
 BACKWARDS = list(range(99, -1, -1))

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from fedduet.check.world import TASKS, changed
 from fedduet.methods.fedclip import contrastive
-from fedduet.testing.world import TASKS, changed
 
 
 def test_attention_is_a_distribution_and_uniform_attention_is_zero_shot(world):

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fedduet.check.world import TASKS, changed, shaken
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods.fedduet.settings import RELEASED, Settings
-from fedduet.testing.world import TASKS, changed, shaken
 
 
 def kinds(names):

@@ -7,12 +7,12 @@ import torch
 from pytest import approx
 from torch import tensor
 
+from fedduet.check.world import TASKS
 from fedduet.methods._attention import ExpertAttention
 from fedduet.methods.fedduet.adapters import Router, Routing, TowerExperts
 from fedduet.methods.fedduet.losses import cross_modal, gate_loss, load_balance, stability
 from fedduet.methods.fedduet.orchestrator import summarise
 from fedduet.methods.fedduet.settings import Settings
-from fedduet.testing.world import TASKS
 
 
 def test_eq1_weighs_each_clients_error_by_its_inverse_loss():

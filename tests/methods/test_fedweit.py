@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from fedduet.check.world import TASKS, changed
 from fedduet.federation.state import within
 from fedduet.methods.fedweit import pack, unpack
-from fedduet.testing.world import TASKS, changed
 
 
 def begin(trial, task):

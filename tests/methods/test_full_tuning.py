@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fedduet.check.world import CLASSES, TASKS, changed, distance, same, shaken
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods import fedavg
 from fedduet.methods._losses import distillation
-from fedduet.testing.world import CLASSES, TASKS, changed, distance, same, shaken
 
 
 def penalty_gradient(trial, task, weights):

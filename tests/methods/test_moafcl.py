@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from fedduet.check.world import TASKS, changed
 from fedduet.federation.examples import Examples
 from fedduet.federation.state import average, within
-from fedduet.testing.world import TASKS, changed
 
 GROUPS = (0, 0, 1, 1)
 """The one class that each client holds."""

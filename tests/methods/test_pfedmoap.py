@@ -1,8 +1,8 @@
 import torch
 import torch.nn.functional as F
 
+from fedduet.check.world import TASKS, changed
 from fedduet.federation.state import within
-from fedduet.testing.world import TASKS, changed
 
 
 def test_gates_stay_private_and_part_from_the_second_round(world):

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
+from fedduet.check.world import changed
 from fedduet.federation.state import within
 from fedduet.methods.powder.correlation import class_correlation, similarity, slot_correlation
 from fedduet.methods.powder.method import dual_distillation
-from fedduet.testing.world import changed
 
 
 def signatures(*rows):

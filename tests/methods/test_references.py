@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 
+from fedduet.check.world import changed
 from fedduet.data.partition import split
 from fedduet.data.stream import class_incremental
 from fedduet.federation.state import within
 from fedduet.methods.fed_ridge import cross_validate
-from fedduet.testing.world import changed
 
 
 @pytest.mark.parametrize(("tasks", "random_features"), [(1, None), (3, None), (3, 80)])

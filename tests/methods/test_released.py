@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from benchmarks.lockstep import Ours, condensed
+from fedduet.check.elsewhere import ELSEWHERE, Elsewhere
+from fedduet.check.suite import Waits, assert_finite
 from fedduet.methods.fedduet import METHOD
 from fedduet.methods.fedduet.settings import RELEASED
-from fedduet.testing.elsewhere import ELSEWHERE, Elsewhere
-from fedduet.testing.method_suite import Waits, assert_finite
 
 
 def test_it_computes_what_the_authors_code_computed():

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from fedduet.check.plugin import uses_gradients
+from fedduet.check.suite import leaks
 from fedduet.core.errors import UserError
 from fedduet.federation.method import Method
 from fedduet.methods.fedduet import FedDuet
 from fedduet.plugins.registry import method_names
-from fedduet.testing.fixtures import uses_gradients
-from fedduet.testing.method_suite import leaks
 
 
 def test_the_papers_methods_and_the_references_are_registered():

@@ -13,6 +13,7 @@ from fedduet.backbone.clip import Backbone
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pixels import Pixels
 from fedduet.backbone.pretrain import PREPROCESS
+from fedduet.check.world import ARCHITECTURE
 from fedduet.core.errors import UserError
 from fedduet.evaluation.inversion import invert
 from fedduet.paper import output
@@ -21,7 +22,6 @@ from fedduet.paper.output import Output
 from fedduet.paper.printed import printed, printed_values
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.jobs import Run
-from fedduet.testing.world import ARCHITECTURE
 
 PAPER_RUNS = 984 + 36 + 3 + 3 + 12 + 6 + 3 + 60  # the last are those of fed_moments
 """With the released code in Tables 1, 2, 8 and 9 and Figure 4, and the first task of Table 19."""

@@ -6,6 +6,7 @@ import yaml
 from scipy.stats import ttest_rel
 
 from fedduet import api
+from fedduet.check import stand_ins
 from fedduet.cli import main
 from fedduet.core.errors import UserError
 from fedduet.data.store import Store
@@ -15,7 +16,6 @@ from fedduet.paper.significance import holm, paired_p
 from fedduet.pipeline.plan import Plan
 from fedduet.runs import tracking
 from fedduet.runs.repair import ensure
-from fedduet.testing import archives
 from tests import fakes
 
 TWO_PHASES = """
@@ -218,7 +218,7 @@ def test_a_package_with_two_phases_is_tuned_past_a_trial_that_diverges(small, tm
 
 
 def test_retention_and_the_table_of_runs(small, tmp_path, capfd):
-    other = str(archives.own_data(tmp_path / "data") / "classes")
+    other = str(stand_ins.own_data(tmp_path / "data") / "classes")
     entry = {"methods": "zeroshot,fedclip,fed_ridge", "metrics": "retained_acc"}
     built(small | {"experiments": {"x": entry | {"retained_on": other}}}, tmp_path, "x")
     runs = api.runs(tmp_path).set_index("method")
@@ -265,7 +265,7 @@ def test_weights_and_biases_offline(small, tmp_path, monkeypatch, caplog):
     ("name", "second"), [("imagenet_r", "goldfish"), ("cub200", "Kind of Bird1")]
 )
 def test_the_newer_datasets_in_their_official_layouts(tmp_path, name, second):
-    getattr(archives, name)(tmp_path / "data")
+    getattr(stand_ins, name)(tmp_path / "data")
     plan = Plan({"preset": "paper", "archives": tmp_path / "data", "verify": False}, tmp_path)
     store = Store(ensure(plan.data(name), tmp_path))
     assert (store.classes[1], len(store), store.is_test.sum()) == (second, 600, 200)

@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.paper.latex import escape
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
-from fedduet.testing import archives
 from tests.fakes import finish
 
 SMALL = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 2}
@@ -95,7 +95,7 @@ def test_a_demo_table_leaves_the_papers_alone(ordered, tmp_path):
 
 
 def test_an_unofficial_archive_marks_the_table(ordered, tmp_path):
-    archives.cifar100(tmp_path / "own")
+    stand_ins.cifar100(tmp_path / "own")
     tex = written(
         ordered(**SMALL, methods="fedclip", archives=tmp_path / "own", verify=False), tmp_path
     )

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from fedduet.check import stand_ins
 from fedduet.cli import main
 from fedduet.core.source_code import ROOT
 from fedduet.paper.output import Output
@@ -11,7 +12,6 @@ from fedduet.pipeline.cost.forecast import Forecast
 from fedduet.pipeline.cost.stopwatch import Pace, Stopwatch
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import declaration, method_names
-from fedduet.testing import archives
 from tests import fakes
 from tests.project import call
 
@@ -33,7 +33,7 @@ def test_the_papers_table_1_is_planned_without_torch_or_a_device(tmp_path):
 
 
 def test_what_is_there_already_is_not_counted(tmp_path):
-    archives.cifar100(tmp_path / "data", train=1, test=1)
+    stand_ins.cifar100(tmp_path / "data", train=1, test=1)
     config = {"preset": "paper", "archives": tmp_path / "data", "verify": False}
     text = needs(tmp_path, "table1", **config)
     assert "Tiny-ImageNet" in text

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from fedduet import api
+from fedduet.check.world import pattern_store
 from fedduet.cli import main
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
@@ -26,7 +27,6 @@ from fedduet.plugins.registry import FULL_TUNING
 from fedduet.runs.jobs import Run
 from fedduet.runs.record import Record
 from fedduet.runs.repair import ensure
-from fedduet.testing.world import pattern_store
 from tests import fakes
 from tests.project import call, edit
 

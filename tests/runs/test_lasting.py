@@ -18,6 +18,7 @@ from fedduet import api
 from fedduet.backbone import features
 from fedduet.backbone.cache import read_features
 from fedduet.backbone.clip import Backbone
+from fedduet.check.world import tiny_model
 from fedduet.cli import main
 from fedduet.core.errors import Damaged, Stopped, UserError
 from fedduet.core.files import locked
@@ -30,7 +31,6 @@ from fedduet.runs import bundle
 from fedduet.runs.record import ARRAYS, Record
 from fedduet.runs.repair import damaged
 from fedduet.runs.train import Training
-from fedduet.testing.world import tiny_model
 from tests import fakes
 from tests.project import TABLE, copy_project, snakemake, wait_for
 

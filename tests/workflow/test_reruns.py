@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ import yaml
 
 from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
+from fedduet.check import stand_ins
+from fedduet.check.world import ARCHITECTURE, tiny_model
 from fedduet.core.job import with_inputs
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
-from fedduet.testing import archives
-from fedduet.testing.world import ARCHITECTURE, tiny_model
 from tests import fakes
 from tests.project import copy_project, edit, snakemake, trained
 
@@ -27,7 +28,7 @@ METHODS = ["fed_ewc", "fedavg", "fedduet", "fedprox", "local_only", "zeroshot"]
 def finished(tmp_path_factory, tiny_folder):
     """Made-up results for Table 1. Dry runs read none of them but the records."""
     project = copy_project(tmp_path_factory.mktemp("finished"))
-    archives.cifar100(project / "data", train=1, test=1)
+    stand_ins.cifar100(project / "data", train=1, test=1)
     shutil.copytree(tiny_folder, project / "model")
     config = {"preset": "quick", "verify": False, "methods": METHODS, "partitions": "iid"}
     paths = {"backbone": f"local-dir:{project}/model", "archives": project / "data"}
@@ -113,7 +114,7 @@ def test_other_weights_at_the_same_path_repeat_their_runs(project):
 
 
 def test_other_data_at_the_same_path_repeats_its_runs(project):
-    archives.cifar100(project / "data", train=2, test=1)
+    stand_ins.cifar100(project / "data", train=2, test=1)
     assert due(project) == (METHODS, {"prepare", "partition", "features", "table1"})
 
 
@@ -129,3 +130,10 @@ def test_a_dry_run_under_a_read_only_home_links_no_store_and_reads_042_as_42(tmp
     assert "_seed42/" in snakemake(project, "-n", XDG_CACHE_HOME=str(tmp_path / "not a folder"))
     assert not (project / "results").exists()
     assert not (tmp_path / "far").exists()
+
+
+def test_a_record_from_a_node_with_a_fast_clock_reaches_the_table(project):
+    (path,) = project.glob("results/runs/fedprox/*/*/record.json")
+    os.utime(path, (time.time() + 600,) * 2)
+    output = snakemake(project)
+    assert (trained(output), "localrule table1" in output) == ([], True)

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from fedduet.check import stand_ins
 from fedduet.core.source_code import ROOT
 from fedduet.paper.output import Output
 from fedduet.pipeline.cost import work as workload
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.record import Record
-from fedduet.testing import archives
 from tests.conftest import need
 from tests.project import TABLE, copy_project, edit, values, wait_for
 
@@ -103,7 +103,7 @@ def log_of(project):
 @pytest.mark.parametrize("inside", [3600], indirect=True)
 def test_partitions_groups_a_retry_and_preemption(inside, tmp_path, tiny_folder):
     project = copy_project(tmp_path)
-    archives.cifar100(tmp_path / "data", train=2, test=1)
+    stand_ins.cifar100(tmp_path / "data", train=2, test=1)
     profile = project / "workflow/profiles/slurm/config.yaml"
     edit(profile, "# slurm_partition: gpu", "slurm_partition: chosen")
     edit(profile, "# slurm_partition: cpu", "slurm_partition: other")
@@ -163,7 +163,7 @@ def test_no_answer_the_time_limit_and_forgotten_jobs(inside, tmp_path, tiny_fold
     (squeue := tmp_path / "squeue").write_text(BUSY.format(tmp_path, shutil.which("squeue")))
     squeue.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    archives.cifar100(tmp_path / "data", train=2, test=1)
+    stand_ins.cifar100(tmp_path / "data", train=2, test=1)
     config = {"backbone": f"local-dir:{tiny_folder}", "archives": "data", "verify": "false"}
     config |= {"methods": "fedprox", "datasets": "cifar100", "partitions": "iid", "device": "cpu"}
     config |= {"tasks": 2, "seeds": 42, "rounds": 6, "clients": 2, "threads": 1, "time_limit": 2}

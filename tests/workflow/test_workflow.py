@@ -11,12 +11,12 @@ from itertools import pairwise
 import pytest
 import yaml
 
+from fedduet.check import stand_ins
 from fedduet.cli import main
 from fedduet.core.source_code import ROOT
 from fedduet.data.store import Store
 from fedduet.pipeline.job_json import as_json
 from fedduet.pipeline.plan import Plan
-from fedduet.testing import archives
 from tests.project import TABLE, call, copy_project, edit, snakemake, trained, values
 
 pytestmark = pytest.mark.process
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.process
 def built(tmp_path_factory, tiny_folder):
     """A project whose table has been built, from inputs with awkward paths."""
     inputs = tmp_path_factory.mktemp("inputs") / "R&D's {data} $HOME"
-    archives.cifar100(inputs, train=2, test=1)
+    stand_ins.cifar100(inputs, train=2, test=1)
     project = copy_project(tmp_path_factory.mktemp("my project") / "{braces}")
     config = {
         "preset": "quick",

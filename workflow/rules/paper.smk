@@ -15,7 +15,8 @@ def request(name):
 
 def records(name):
     request(name)  # which first sets damaged records aside
-    return [str(job.output(RESULTS)) for job in planned_output(name).jobs.values()]
+    # Their times do not count, since a node's clock may run ahead. The request says what is due.
+    return [ancient(str(job.output(RESULTS))) for job in planned_output(name).jobs.values()]
 
 
 def reported(name):

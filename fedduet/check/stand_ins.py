@@ -1,4 +1,7 @@
-"""Small synthetic stand-ins for every dataset, in the official layouts."""
+"""Small synthetic stand-ins for every dataset, in the official layouts.
+
+No image is its own mirror image, so that a reader which turns or reorders pixels is noticed.
+"""
 
 import io
 import pickle
@@ -14,6 +17,7 @@ from PIL import Image
 
 from fedduet.core.seeds import derive
 from fedduet.data.source import png
+from fedduet.data.sources import caltech101
 from fedduet.data.sources.domainnet import DOMAINS
 
 FOLDERS = ("cello", "cell_phone", "The_Eiffel_Tower", "t-shirt")
@@ -21,11 +25,12 @@ FOLDERS = ("cello", "cell_phone", "The_Eiffel_Tower", "t-shirt")
 
 
 def cifar100(folder: Path, train: int = 3, test: int = 2, meta: Any = None) -> Path:
-    """Red is the label, green the image's number. File names run against the stored order."""
+    """Red is the label, and green the image's number. File names run against the stored order."""
 
     def split(count: int) -> dict[str, Any]:
         labels, numbers = np.tile(np.arange(100), count), np.repeat(np.arange(count)[::-1], 100)
         planes = np.stack([labels, numbers, 0 * labels], axis=1).repeat(1024, axis=1)
+        planes[:, 2048:] = np.arange(1024) * 7 % 251
         names = [f"c{label}_{n:03}.png" for label, n in zip(labels, numbers, strict=True)]
         return {"data": planes.astype(np.uint8), "fine_labels": labels.tolist(), "filenames": names}
 
@@ -36,7 +41,7 @@ def cifar100(folder: Path, train: int = 3, test: int = 2, meta: Any = None) -> P
 
 
 def tiny_imagenet(folder: Path) -> Path:
-    """Images are greyscale, at the level of their label. wnids.txt is not sorted."""
+    """Images are greyscale, with a corner at the level of their label. wnids.txt is not sorted."""
     wnids = [f"n{999 - label}" for label in range(200)]
     with zipfile.ZipFile(path := folder / "tiny-imagenet-200.zip", "w") as archive:
 
@@ -47,14 +52,13 @@ def tiny_imagenet(folder: Path) -> Path:
         add("words.txt", "".join(f"{w}\tfirst {w}, second\n" for w in sorted([*wnids, "n1"])))
         add("val/val_annotations.txt", "".join(f"v{w}.JPEG\t{w}\t0\t0\t9\t9\n" for w in wnids))
         for label, wnid in enumerate(wnids):
-            Image.new("L", (64, 64), label).save(image := io.BytesIO(), "JPEG", quality=100)
-            add(f"train/{wnid}/images/{wnid}_0.JPEG", image.getvalue())
+            add(f"train/{wnid}/images/{wnid}_0.JPEG", _marked(label))
             add(f"train/{wnid}/{wnid}_boxes.txt", "")
-            add(f"val/images/v{wnid}.JPEG", image.getvalue())
+            add(f"val/images/v{wnid}.JPEG", _marked(label, mark=1))
     return path
 
 
-def domainnet(folder: Path, count: int = 2, size: tuple[int, int] = (12, 9)) -> Path:
+def domainnet(folder: Path, count: int = 2) -> Path:
     """Red is 50 times the label, green 40 times the domain's number."""
     for part, domain in enumerate(DOMAINS):
         kind = "png" if domain == "quickdraw" else "jpg"
@@ -63,10 +67,9 @@ def domainnet(folder: Path, count: int = 2, size: tuple[int, int] = (12, 9)) -> 
             archive.writestr(f"{domain}/cello/in_no_list.jpg", "not an image")
             for (label, name), split, i in product(enumerate(FOLDERS), lists, range(count)):
                 if (domain, split, name) != ("painting", "train", "t-shirt"):
-                    image = io.BytesIO()
-                    Image.new("RGB", size, (50 * label, 40 * part, 0)).save(image, "PNG")
+                    image = _marked((50 * label, 40 * part, 0), mark=i)
                     member = f"{domain}/{name}/{split}_{i}.{kind}"
-                    archive.writestr(member, image.getvalue())
+                    archive.writestr(member, image)
                     lists[split].append(f"{member} {label}\n")
         for split, lines in lists.items():
             (folder / f"{domain}_{split}.txt").write_text("".join(lines))
@@ -74,7 +77,7 @@ def domainnet(folder: Path, count: int = 2, size: tuple[int, int] = (12, 9)) -> 
 
 
 def fine_grained(folder: Path) -> Path:
-    """Flowers102, Oxford Pets, Food101, Caltech101 and DTD, each with two classes of noise."""
+    """Flowers102, Oxford Pets, Food101, Caltech101 and DTD, as a few classes of noise."""
     from scipy.io import savemat  # slow to import
 
     flowers = {f"jpg/image_{n:05}.jpg": noise(n, size=(230, 260)) for n in range(1, 7)}
@@ -109,7 +112,8 @@ def fine_grained(folder: Path) -> Path:
     textures = listed("dtd/images", "dtd/labels", ("train1", "val1", "test1"), ".jpg")
     _tar(folder / "dtd-r1.0.1.tar.gz", textures)
 
-    kinds = product(("BACKGROUND_Google", "Faces", "stop_sign"), range(32))
+    renamed = (name.replace(" ", "_") for name in caltech101.NAMES)
+    kinds = product(("BACKGROUND_Google", "stop_sign", *renamed), range(32))
     objects = {f"101_ObjectCategories/{c}/image_{n:04}.jpg": noise(c, n) for c, n in kinds}
     inner = _tar(folder / "101_ObjectCategories.tar.gz", objects)
     with zipfile.ZipFile(folder / "caltech-101.zip", "w") as archive:
@@ -124,7 +128,7 @@ def imagenet_r(folder: Path) -> Path:
 
     files, lists = {}, {"train": ["data:"], "test": ["data:"]}
     for (label, wnid), n in product(enumerate(ImageNetInfo().label_names()[:200]), range(3)):
-        files[member := f"imagenet-r/{wnid}/art_{n}.jpg"] = _grey(label)
+        files[member := f"imagenet-r/{wnid}/art_{n}.jpg"] = _marked(label, n)
         lists["train" if n else "test"].insert(1, f"- data/{member}")
     _tar(folder / "imagenet-r.tar", files | {"imagenet-r/README.txt": b""})
     for split, lines in lists.items():
@@ -141,7 +145,7 @@ def cub200(folder: Path) -> Path:
         "images": [name for *_, name in images],
         "train_test_split": [int(n > 0) for _, n, _ in images],
     }
-    files: dict[str, Any] = {f"images/{name}": _grey(label) for label, _, name in images}
+    files: dict[str, Any] = {f"images/{name}": _marked(label, n) for label, n, name in images}
     for table, values in tables.items():
         files[f"{table}.txt"] = "".join(f"{i} {value}\n" for i, value in enumerate(values, 1))
     return _tar(folder / "CUB_200_2011.tgz", {f"CUB_200_2011/{n}": v for n, v in files.items()})
@@ -164,8 +168,11 @@ def noise(*purpose: int | str, size: tuple[int, int] = (20, 24)) -> bytes:
     return image.getvalue()
 
 
-def _grey(level: int) -> bytes:
-    return png(np.full((8, 8), level, np.uint8))
+def _marked(colour: int | tuple[int, int, int], mark: int = 0) -> bytes:
+    """One colour, but for a stroke that leaves the first pixel alone."""
+    pixels = np.full((9, 12, *np.shape(colour)), colour, np.uint8)
+    pixels[2 + mark, 3:8] += 128
+    return png(pixels)
 
 
 def _tar(path: Path, files: Mapping[str, str | bytes]) -> Path:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.jobs import MixedPrecision
+from fedduet.check.world import World, tiny_model
 from fedduet.core.identity import UserCode
 from fedduet.plugins.own_methods import import_method
-from fedduet.testing.world import World, tiny_model
 
 BRIEF = {"rounds": 1, "lr": 1e-5}
 """A GPU draws other dropout masks than a CPU. Small steps keep that from counting as a fault."""

@@ -8,12 +8,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fedduet.check.elsewhere import ELSEWHERE, Elsewhere
+from fedduet.check.plugin import uses_gradients
+from fedduet.check.world import TASKS, World, changed, same, tiny_model
 from fedduet.federation.link import Link
 from fedduet.federation.repeatability import CLIENT_ORDER, broken_rule
 from fedduet.plugins.registry import FULL_TUNING, method_names
-from fedduet.testing.elsewhere import ELSEWHERE, Elsewhere
-from fedduet.testing.fixtures import uses_gradients
-from fedduet.testing.world import TASKS, World, changed, same, tiny_model
 
 every = pytest.mark.every_method()
 every_gradient = pytest.mark.every_method(gradient=True)

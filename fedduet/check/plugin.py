@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from fedduet.check.world import World, tiny_model
 from fedduet.federation.settings import TrainSettings
 from fedduet.plugins.own_methods import import_method, mount
 from fedduet.plugins.registry import method_names
-from fedduet.testing.world import World, tiny_model
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
