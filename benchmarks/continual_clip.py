@@ -14,6 +14,7 @@ import torch
 
 from fedduet.backbone.cache import read_features
 from fedduet.data.store import Store
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 
 TEMPLATE = "a bad photo of a {}."
@@ -21,11 +22,12 @@ TEMPLATE = "a bad photo of a {}."
 
 def main(archives: str) -> None:
     config = {"preset": "paper", "archives": archives}
-    run = (plan := Plan(config, Path("results"))).run("zeroshot", "cifar100", "iid", 10, 42)
+    plan = Plan(config, Path("results"))
+    run = plan.run("zeroshot", "cifar100", "iid", 10, 42)
     assert run.features
-    store = Store(run.data.ensure(plan.results))
-    images = read_features(run.features.ensure(plan.results), "image")
-    model = open_clip.create_model(f"local-dir:{run.weights.ensure(plan.results).parent}").eval()
+    store = Store(ensure(run.data, plan.results))
+    images = read_features(ensure(run.features, plan.results), "image")
+    model = open_clip.create_model(f"local-dir:{ensure(run.weights, plan.results).parent}").eval()
     for space in (" ", "_"):
         texts = [TEMPLATE.format(name.replace(" ", space)) for name in store.classes]
         with torch.no_grad():

@@ -24,7 +24,8 @@ def main() -> None:
     entries = [Entry(str(row), 0, lambda: noise) for row in range(IMAGES)]
     backbone = Backbone(open_clip.create_model("ViT-B-32-quickgelu"), choose_device())
     with tempfile.TemporaryDirectory() as folder:
-        write_store(path := Path(folder, "manifest.json"), entries, [], side=SIDE, classes=["a"])
+        path = Path(folder, "manifest.json")
+        write_store(path, entries, [], side=SIDE, classes=["a"])
         pixels = Pixels(Store(path), backbone)
 
         def epoch(crop: np.random.Generator | None) -> None:

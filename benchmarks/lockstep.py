@@ -107,7 +107,8 @@ class Ours:
         entries = [Entry(str(i), 0, partial(png, x.astype(np.uint8))) for i, x in enumerate(noisy)]
         backbone = Backbone(small_clip(), torch.device("cpu"))
         with tempfile.TemporaryDirectory() as folder:
-            write_store(path := Path(folder, "manifest.json"), entries, [], classes=CLASSES)
+            path = Path(folder, "manifest.json")
+            write_store(path, entries, [], classes=CLASSES)
             images = Images(Store(path), backbone)
             everything = Examples(images, np.arange(len(entries)))
             self.pixels = next(everything.batches(len(entries))).pixels

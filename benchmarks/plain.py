@@ -87,7 +87,8 @@ class PlainDuet:
             routings.append(routing)
             added = _adapt(experts.shared[i], h, *_weights(experts.shared[i])[0])
             for expert, weights in enumerate(_weights(experts.local[i])):
-                if len(routed := routing.chosen[:, expert].nonzero()[:, 0]):
+                routed = routing.chosen[:, expert].nonzero()[:, 0]
+                if len(routed):
                     output = _adapt(experts.local[i], h[routed], *weights)
                     added.index_add_(0, routed, gates[routed, expert, None, None] * output)
             x = h + block.mlp(block.ln_2(h)) + experts.scale * added

@@ -13,15 +13,15 @@ from pydantic import BaseModel
 from fedduet.core.files import atomic, write_text
 from fedduet.core.source_code import ROOT, digest
 from fedduet.data.source import source
-from fedduet.paper.cell_specs import Key
+from fedduet.federation.record import Record
 from fedduet.paper.figures.style import LOOKS
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.paper.printed import printed
+from fedduet.paper.request import Key
 from fedduet.pipeline.plan import Plan
-from fedduet.plugins.registry import row_label
+from fedduet.plugins.registry import Methods
 from fedduet.runs.bundle import RUNS
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import Record
 
 PICTURE = ROOT / "docs" / "results.png"
 BY_ROUND = {"i2t_r1": "20", "alignment": "19", "positive_sim": "19", "negative_sim": "19"}
@@ -31,6 +31,7 @@ ROUND_CAPTION = (
     "in brackets. R@1 is from image to text.\n"
 )
 TRAFFIC_AT = "IID, T=10"
+row_label = Methods().label
 REFERENCES = ("zeroshot", "fed_ridge", "fed_moments")
 
 
@@ -44,13 +45,16 @@ def read_runs(bundle: Path) -> pd.DataFrame:
     }
     rows = []
     for path in sorted(bundle.glob(RUNS)):
-        run = Run(**(record := Record.read(path)).run)
+        record = Record.read(path)
+        run = Run.from_record(record.run)
         variant = run.row.split(";")[0]
-        row = run.method + f":{variant}" * (variant in ("released", "linear"))
+        row = f"{run.method}:{variant}" if variant in ("released", "linear") else run.method
         from_each = {name: changes(run, plan.settings(row)) for name, plan in known.items()}
         nearest = min(from_each, key=lambda name: len(from_each[name]))
         changed = from_each[nearest]
-        remarks = [f'"{text}"' for text in run.template] + [nearest] * bool(nearest)
+        remarks = [f'"{text}"' for text in run.template]
+        if nearest:
+            remarks.append(nearest)
         if epsilon := changed.pop("epsilon", None):
             remarks.append(f"ε={epsilon:g}")
             changed.pop("repeatable_noise", None)  # it picks the draw, as a seed does
@@ -74,7 +78,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
                 "setting": f"{scheme}, T={split.tasks}",
                 "place": (split.scheme != "iid", -float(split.scheme[4:] or 0), split.tasks),
                 "whole": not run.stop_after_task,
-                "stored": Stored(run, path),
+                "stored": Stored(path),
             }
         )
     return pd.DataFrame(rows).sort_values(
@@ -130,7 +134,8 @@ def round_table(runs: pd.DataFrame) -> str:
     """Tables 19 and 20, from each method's longest run."""
     rows = []
     for label, group in runs.groupby("Method"):
-        run = (stored := max(group["stored"], key=rounds_done)).job
+        stored = max(group["stored"], key=rounds_done)
+        run = stored.job
         for round_ in range(rounds_done(stored)):
             row = {"Method": label, "Round": str(round_ + 1)}
             for name, table in BY_ROUND.items():
@@ -209,7 +214,8 @@ def picture_key(runs: pd.DataFrame) -> str:
 
 
 def picture(runs: pd.DataFrame) -> bytes:
-    axes = (figure := Figure((7, 3.2), layout="constrained")).subplots()
+    figure = Figure((7, 3.2), layout="constrained")
+    axes = figure.subplots()
     shown = curves(runs)
     for row, label, run in zip(shown["row"], shown["Method"], shown["stored"], strict=True):
         colour, marker = LOOKS[row]
@@ -219,7 +225,8 @@ def picture(runs: pd.DataFrame) -> bytes:
     axes.set(xlabel="Classes learned", ylabel="Accuracy on all of them (%)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(png := io.BytesIO(), dpi=130, metadata={"Comment": picture_key(runs)})
+    png = io.BytesIO()
+    figure.savefig(png, dpi=130, metadata={"Comment": picture_key(runs)})
     return png.getvalue()
 
 

@@ -103,7 +103,8 @@ def lorm(checkout: Path, world: World) -> Compared:
             | {"state_dict": {f"head.{n}": v for n, v in within("head", reply).items()}}
             for reply in replies.values()
         ]
-        server.configure_mock(**factors(state), cur_train_matrix=(due := "BA"[turn.round % 2]))
+        due = "BA"[turn.round % 2]
+        server.configure_mock(**factors(state), cur_train_matrix=due)
         head = dict.fromkeys(("head.weight", "head.bias"), torch.empty(0))
         server.network.state_dict.return_value = head
         code["LoRM"].end_round_server(server, clients)

@@ -32,7 +32,7 @@ from fedduet.core.source_code import ROOT
 from fedduet.data.stream import Task
 from fedduet.federation.examples import Images
 from fedduet.methods.fedclip import contrastive
-from fedduet.paper.cells import as_csv
+from fedduet.paper.csv_files import as_csv
 from fedduet.pipeline.cost.timed_run import Seconds, TimedRun, random_images, timed
 
 BATCH, CLIENTS, ROUNDS, DISPATCHED = 16, 5, 10, 8
@@ -72,7 +72,8 @@ class Bench:
         # Its summaries and messages are taken to be free.
         seconds["round"] = seconds["dispatch"] = DISPATCHED * seconds["dispatch"]
         for stage in stages:
-            optimiser = duet.stage(parametric := stage == "parametric")
+            parametric = stage == "parametric"
+            optimiser = duet.stage(parametric)
             with timed(seconds, stage):
                 for pixels, labels in self.batches(classes):
                     if stage == "test":
@@ -230,7 +231,8 @@ def main() -> None:
             options.authors, options.architecture, max(steps, options.repeats)
         )
         lines += fedclip_rows(options.architecture, steps, options.repeats)
-        write_text(options.output, table := as_csv(header, lines).decode())
+        table = as_csv(header, lines).decode()
+        write_text(options.output, table)
         print(table, end="")
         return
 

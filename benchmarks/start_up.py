@@ -31,7 +31,8 @@ def main() -> None:
     calls = {"api.train": ["-c", SCRIPT], "fedduet make": ["-m", "fedduet", "make", "table1"]}
     for name, arguments in calls.items():
         with tempfile.TemporaryDirectory() as folder:
-            save(model := Path(folder, "model"), tiny_model(), ARCHITECTURE, PREPROCESS)
+            model = Path(folder, "model")
+            save(model, tiny_model(), ARCHITECTURE, PREPROCESS)
             config = {"backbone": f"local-dir:{model}", "methods": METHODS, "seeds": SEEDS}
             Path(folder, "config.yaml").write_text(yaml.dump(config | SMALL | {"threads": 1}))
             before = sum(os.times()[2:4])

@@ -6,13 +6,27 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from fedduet.backbone.tuning import Tuning
-from fedduet.data.stream import Classes
-from fedduet.federation.examples import Batch, Examples
-from fedduet.federation.method import Method, Predictor, Setup, Turn
-from fedduet.federation.settings import About, Between, TrainSettings
-from fedduet.federation.state import Message, Replies, State, average, restore, snapshot
-from fedduet.federation.training import Losses, fit
+from fedduet import (
+    About,
+    Batch,
+    Between,
+    Classes,
+    Examples,
+    Losses,
+    Message,
+    Method,
+    Predictor,
+    Replies,
+    Setup,
+    State,
+    TrainSettings,
+    Tuning,
+    Turn,
+    average,
+    fit,
+    restore,
+    snapshot,
+)
 
 ABOUT = About("LoRA", open_vocabulary=True, search={"lr": Between(1e-4, 3e-2), "rank": [2, 4, 8]})
 

@@ -8,12 +8,25 @@ import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fedduet.data.stream import Classes
-from fedduet.federation.examples import Batch, Examples
-from fedduet.federation.method import Method, Predictor, Turn
-from fedduet.federation.settings import About, Between, Optimiser, TrainSettings
-from fedduet.federation.state import Message, Replies, State, average_uploads, keep
-from fedduet.federation.training import Losses, fit
+from fedduet import (
+    About,
+    Batch,
+    Between,
+    Classes,
+    Examples,
+    Losses,
+    Message,
+    Method,
+    Optimiser,
+    Predictor,
+    Replies,
+    State,
+    TrainSettings,
+    Turn,
+    average_uploads,
+    fit,
+    keep,
+)
 
 ABOUT = About("PromptFL", features=True, open_vocabulary=True, search={"lr": Between(1e-4, 1e-1)})
 

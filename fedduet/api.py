@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fedduet.check.stored import store_reference
 from fedduet.config.spelling import row_name
 from fedduet.core.errors import UserError
-from fedduet.core.job import Job
 from fedduet.evaluation.metrics import Accuracy, accuracy_by
-from fedduet.paper.cell_specs import grid
+from fedduet.federation.record import IMPORTED, Record
+from fedduet.paper.cells import grid
 from fedduet.paper.measures import Stored
 from fedduet.paper.targets import Part
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
-from fedduet.pipeline.progress import Attempt
 from fedduet.plugins.own_methods import import_method
 from fedduet.runs.bundle import RUNS
+from fedduet.runs.damage import set_aside
 from fedduet.runs.jobs import Models
-from fedduet.runs.record import IMPORTED, Record
-from fedduet.runs.repair import ensure, set_aside
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -87,7 +87,8 @@ def train(
     keys = ("methods", "datasets", "partitions", "tasks", "seeds")
     chosen = zip(keys, (method, dataset, partition, tasks, seed), strict=True)
     given = dict(config or {}) | {key: [value] for key, value in chosen if value is not None}
-    plan = Plan(given, folder := Path(results).expanduser())
+    folder = Path(results).expanduser()
+    plan = Plan(given, folder)
     log.info(plan.banner())
     datasets = tuple(plan.listed_datasets[:1] or ["cifar100"])
     row = row_name(method.strip(), plan.methods)
@@ -97,20 +98,14 @@ def train(
         log.info("%s: this result was imported, and not trained here.", run.name)
     elif run.output(folder).exists():
         log.info("%s: this result is stored, from an earlier call.", run.name)
+    else:
+        store_reference(run, folder)
     models = []
     if save:
+        first = ensure(Models(run=run), folder, plan.config.compute())
         import_method(run.method, run.user_code)  # so that `load_model` finds it in this process
-        first = _built(Models(run=run), plan)
         models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]
-    return _result(_built(run, plan), models)
-
-
-def _built(job: Job, plan: Plan) -> Path:
-    """Meanwhile `fedduet status` and `fedduet clean` see the job as running."""
-    if not (output := job.output(plan.results)).exists():
-        with Attempt(output, None):
-            ensure(job, plan.results, plan.config.compute())
-    return output
+    return _result(ensure(run, folder, plan.config.compute()), models)
 
 
 def runs(results: Path | str = "results") -> "pd.DataFrame":
@@ -129,7 +124,8 @@ def result(key: str, results: Path | str = "results") -> Result:
 
 
 def _result(path: Path, models: list[Path]) -> Result:
-    steps = (stored := Stored(None, path)).accuracy.steps
+    stored = Stored(path)
+    steps = stored.accuracy.steps
     return Result(fmean(steps), steps[-1], steps, stored.record, path, models)
 
 

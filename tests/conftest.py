@@ -11,6 +11,7 @@ from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.check.world import ARCHITECTURE, tiny_model
 from fedduet.core.source_code import ROOT
+from tests.trial import World
 
 gc.set_threshold(200_000)  # or the collector keeps rescanning what torch has imported
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin
@@ -23,6 +24,12 @@ def need(present, reason):
     """Skip a test whose input is absent. CI sets FEDDUET_NO_SKIPS, and so fails instead."""
     if not present:
         (pytest.fail if os.getenv("FEDDUET_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def no_reference_runs(monkeypatch):
+    """They would add seconds to each test of a user's method. tests/keep starts them itself."""
+    monkeypatch.setattr("fedduet.api.store_reference", lambda job, results: None)
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +45,11 @@ def pdflatex():
     present = shutil.which("pdflatex") and shutil.which("pdftotext")
     need(present, "needs pdflatex and pdftotext (Debian: texlive-latex-recommended, poppler-utils)")
     return ["pdflatex", "-interaction=nonstopmode", "-halt-on-error"]
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("store"), tiny_model())
 
 
 @pytest.fixture(scope="session")

@@ -6,24 +6,27 @@ import numpy as np
 
 from fedduet.core.files import sha256
 from fedduet.core.seeds import derive
-from fedduet.data import store
-from fedduet.data.jobs import Data
+from fedduet.data.jobs import Sizes
+from fedduet.data.sizes import FORMAT as SIZES
 from fedduet.data.source import source_of
 from fedduet.evaluation import jobs as inversion
-from fedduet.runs.record import ARRAYS, FORMAT, Count, Record
+from fedduet.federation.record import ARRAYS, FORMAT, Count, Record
+from fedduet.paper.caption import as_text, describe
+from fedduet.paper.frame import numbers
+from fedduet.paper.measures import Results
 
 
 def finish(order, scores=None, only=lambda job: True):
     """Give the order's jobs outputs. `scores(run)` is every task's accuracy after each step."""
     for job in filter(only, order.jobs.values()):
         path, rng = job.output(order.plan.results), derive(job.key)
-        if isinstance(job, Data):
+        if isinstance(job, Sizes):
             sizes = {"n_classes": 100, "n_train": 1200, "n_test": 100}
-            store.FORMAT.write_json(path, {**sizes, "parts": [sizes] * 6})
+            SIZES.write_json(path, {**sizes, "parts": [sizes] * 6})
         elif isinstance(job, inversion.Inversion):
-            images = rng.integers(256, size=(32, 8, 8, 3), dtype=np.uint8)
-            arrays = {"originals": images[:16], "pictures": images[16:].reshape(4, 4, 8, 8, 3)}
-            inversion.FORMAT.write_arrays(path, arrays | {"strangers": images[::-1]})
+            images = rng.integers(256, size=(48, 8, 8, 3), dtype=np.uint8)
+            arrays = {"originals": images[:16], "pictures": images[16:32].reshape(4, 4, 8, 8, 3)}
+            inversion.FORMAT.write_arrays(path, arrays | {"strangers": images[32:]})
         else:
             level = derive(job.method).integers(60, 90) - 3 * np.arange(job.steps)
             write_run(job, path, scores(job) if scores else level + rng.integers(4), rng)
@@ -85,3 +88,13 @@ def rewrite(path, old, new):
     assert old in text
     content = json.loads(text.replace(old, new))
     Record(**{name: content[name] for name in Record.model_fields}).write(path)
+
+
+def measured(section, results):
+    return section, numbers(section, results)
+
+
+def caption(output):
+    """All that is said beside a table, as plain text."""
+    (section,), results = output.sections, Results(output.plan.results)
+    return as_text(section, describe(section, numbers(section, results), results))

@@ -7,7 +7,7 @@ import torch
 
 from fedduet.backbone.clip import tokenizer
 from fedduet.cli import main
-from fedduet.pipeline.job_json import as_json
+from fedduet.pipeline.job_files import write_job
 from fedduet.pipeline.plan import Plan
 from fedduet.runs import checkpoint, train
 
@@ -28,4 +28,5 @@ def build_and_signal(run, results, number=None, at=None, overhead=math.inf):
             os.kill(os.getpid(), number)
 
     train.Federation._exchange = signalling
-    main(["build", as_json(run), f"--results={results}", "--device=cpu"])
+    job = write_job(run, results / "job.json")
+    main(["build", str(job), f"--results={results}", "--device=cpu"])

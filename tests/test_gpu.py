@@ -11,12 +11,12 @@ from fedduet.check.plugin import uses_gradients
 from fedduet.core.compute import Compute
 from fedduet.core.errors import Stopped
 from fedduet.core.source_code import ROOT
+from fedduet.federation.record import Record
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.own_methods import import_method
 from fedduet.plugins.registry import method_names
 from fedduet.runs.jobs import CHECKPOINT
-from fedduet.runs.record import Record
-from fedduet.runs.repair import ensure
 from fedduet.runs.train import Training
 
 pytestmark = pytest.mark.gpu

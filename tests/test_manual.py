@@ -5,8 +5,7 @@ import re
 
 from benchmarks import results
 from fedduet.core.source_code import ROOT
-from fedduet.paper.caption import caption
-from fedduet.paper.comparison import Filled, comparison_csv
+from fedduet.paper.comparison import comparison_csv
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
@@ -41,11 +40,12 @@ def test_the_measured_rows_of_table_1_are_comparable_with_the_paper_on_one_seed(
     bundle.take_in(ROOT / "measured", tmp_path)
     config = {"preset": "paper", "device": "cpu", "datasets": "cifar100", "seeds": 42}
     plan = Plan(config | {"methods": "zeroshot,fed_ridge,fed_moments,fedclip"}, tmp_path)
-    (section,), stored = Output(plan, "table1").sections, Results(tmp_path)
-    rows = csv.DictReader(comparison_csv([Filled(section, stored)]).decode().splitlines())
+    output = Output(plan, "table1")
+    cells = fakes.measured(output.sections[0], Results(tmp_path))
+    rows = csv.DictReader(comparison_csv([cells]).decode().splitlines())
     beside = [(r["method"], r["comparability"], r["seeds"]) for r in rows if r["printed"]]
     assert beside == [("fedclip", "comparable", "1")] * 12
-    assert "One seed (42)" in caption(section, stored)
+    assert "One seed (42)" in fakes.caption(output)
 
 
 def test_the_readme_shows_fed_duet_beside_zero_shot_on_the_same_images():

@@ -21,7 +21,8 @@ def read_features(manifest: Path, name: str) -> np.ndarray:
     sizes = FORMAT.read_json(manifest)
     if name not in sizes["widths"]:
         raise UserError(unknown("frozen feature", name, sizes["widths"]))
-    with FORMAT.reading(path := manifest.with_name(f"{name}.bin")):
+    path = manifest.with_name(f"{name}.bin")
+    with FORMAT.reading(path):
         return np.memmap(path, FLOAT, "r", shape=(sizes["rows"], sizes["widths"][name]))
 
 

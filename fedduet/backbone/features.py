@@ -27,8 +27,6 @@ from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import UserError
 from fedduet.data.store import Store
 
-__all__ = ["FORMAT", "build", "read_features", "write_features"]
-
 log = logging.getLogger(__name__)
 BATCH = 128
 CPU_BATCH = 8
@@ -52,13 +50,20 @@ def build(job: Features, results: Path, compute: Compute = AUTO) -> None:
     backbone = Backbone.load(folder, choose_device(compute), job.precision, compute.compile)
     manifest, store = job.output(results), Store(job.data.output(results))
     others = sorted(manifest.parent.parent.glob(f"*/{manifest.name}"))
-    write_features(manifest, store, backbone, job.tower, [p for p in others if p != manifest])
+    others = [path for path in others if path != manifest]
+    first_row = int((~store.is_test).sum()) if job.test_only else 0
+    write_features(manifest, store, backbone, job.tower, others, first_row)
 
 
 def write_features(
-    manifest: Path, store: Store, backbone: Backbone, tower: str = "", others: Sequence[Path] = ()
+    manifest: Path,
+    store: Store,
+    backbone: Backbone,
+    tower: str = "",
+    others: Sequence[Path] = (),
+    first_row: int = 0,
 ) -> None:
-    """`Backbone.frozen_features` for every row of the store.
+    """`Backbone.frozen_features` for the rows of the store from `first_row` on.
 
     An image that is in one of the `others`, from the same `tower` and precision, is copied from it.
     So another cap, or a validation split, costs only the images that are new.
@@ -74,15 +79,17 @@ def write_features(
         return {name: values[row] for name, values in arrays.items()}
 
     try:
-        for digests, new, loaded in _ahead(pixels, writer.rows, known):
+        for digests, new, loaded in _ahead(pixels, first_row + writer.rows, known):
             computed = iter(() if loaded is None else _compute(pixels, backbone, loaded))
             rows = [next(computed) if i in new else copied(d) for i, d in enumerate(digests)]
             features = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
             writer.append(digests, features)
             if time.monotonic() > due:
                 writer.save()
-                due, done = time.monotonic() + SAVE_SECONDS, writer.rows / len(store)
-                log.info("features: %d of %d", writer.rows, len(store), extra={"done": done})
+                due, total = time.monotonic() + SAVE_SECONDS, len(store) - first_row
+                log.info(
+                    "features: %d of %d", writer.rows, total, extra={"done": writer.rows / total}
+                )
     except KeyboardInterrupt:
         writer.save()
         raise

@@ -32,10 +32,10 @@ def build(job: Weights, results: Path, compute: Compute = AUTO) -> None:
     scheme, _, rest = job.source.partition(":")
     local, architecture = Path(rest), "" if scheme == "local-dir" else scheme
     is_file = scheme != "hf-hub" and local.suffix in CHECKPOINTS and not local.is_dir()
-    if scheme not in ("local-dir", "hf-hub") and (
-        problem := fault(scheme, None if is_file else rest)
-    ):
-        raise UserError(f"backbone: {problem}")
+    if scheme not in ("local-dir", "hf-hub"):
+        problem = fault(scheme, None if is_file else rest)
+        if problem:
+            raise UserError(f"backbone: {problem}")
     if is_file or scheme == "local-dir":
         now = checkpoint_checksum(local, architecture) if is_file else folder_checksum(local)
         if now != job.identity:

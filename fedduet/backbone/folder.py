@@ -31,7 +31,10 @@ def folder_checksum(folder: Path, checksum: Callable[[Path], str] = sha256) -> s
             f"would be read. Give each model a folder of its own, with a copy of {CONFIG}."
         )
     read = names.index(min(names, key=STANDARD.index)) if names[1:] else 0
-    return "+".join([*map(checksum, [folder / CONFIG, *weights]), *[f"reads {read}"] * bool(read)])
+    parts = [checksum(path) for path in (folder / CONFIG, *weights)]
+    if read:
+        parts.append(f"reads {read}")
+    return "+".join(parts)
 
 
 def checkpoint_checksum(

@@ -73,8 +73,12 @@ class Features(OnTowers):
 
     builder = "fedduet.backbone.features"
 
+    added = frozenset({"test_only"})
+
     data: Data
     weights: AnyWeights
+    test_only: bool = False
+    """For a method that never trains. The cache then has the store's last rows alone."""
 
     @property
     def tower(self) -> str:

@@ -47,7 +47,8 @@ class Pixels:
             return None
         images = np.empty((len(self.store), side, side, 3), np.uint8)
         for row in range(len(images)):
-            if (image := self.store.image(row)).size != (side, side):
+            image = self.store.image(row)
+            if image.size != (side, side):
                 return None
             images[row] = np.asarray(image)
         return torch.from_numpy(images).to(self.device)

@@ -54,7 +54,7 @@ class Tuning(nn.Module):
                 )
             terms = nn.ModuleDict()
             for name in (name for name in sizes if biases or name in low_rank):
-                terms[name] = Update(*sizes[name], rank * (name in low_rank), scale, biases)
+                terms[name] = Update(*sizes[name], rank if name in low_rank else 0, scale, biases)
             for name, attribute in NORMS.items() if norms else ():
                 terms[name] = NormUpdate(getattr(frozen[number], attribute))
             self.add_module(str(number), terms)

@@ -49,7 +49,7 @@ SCENARIOS: dict[str, dict[str, Any]] = {
     },
 }
 SMALL = {
-    "rounds": 2, "epochs": 1, "batch_size": 4, "lr": 1e-2, "eps": 1e-3, "gate_epochs": 2,
+    "rounds": 2, "epochs": 1, "batch_size": 4, "lr": 4e-3, "eps": 1e-2, "gate_epochs": 2,
     "dimension": 32, "repeatable_noise": True,
 }  # fmt: skip
 """Large steps show a small change. With a large eps, Adam does not magnify mere rounding."""
@@ -57,7 +57,12 @@ TRAINING = {
     "rounds": 3, "participation": 0.6, "random_crop": True, "epochs": 2, "batch_size": 3,
     "weight_decay": 0.3, "betas": [0.7, 0.9], "warmup_steps": 2, "clip_norm": 0.7,
 }  # fmt: skip
-CHOICES: dict[str, Any] = {"layers": ["last2", "last4", "mean0"], "epsilon": 50.0, "heads": 4}
+CHOICES: dict[str, Any] = {
+    "layers": ["last2", "last4", "mean0"],
+    "epsilon": 50.0,
+    "heads": 4,
+    "semantic_lr": 2e-3,
+}
 """Values for the settings that `_other_values` could not make up."""
 DATA_CASES: dict[str, Case] = {
     "capped": {"train_per_class": 2, "test_per_class": 1, "sample": "first"},
@@ -158,7 +163,8 @@ def write_inputs(folder: Path) -> None:
     for number, name in enumerate(names):
         pattern = derive("pattern", name).integers(180, size=(4, 4, 3))
         for split, count in (("train", 5 + number), ("test", 15 + number % 2)):  # over 100 to test
-            (place := folder / "squares" / split / name).mkdir(parents=True)
+            place = folder / "squares" / split / name
+            place.mkdir(parents=True)
             for i in range(count):
                 pixels = pattern + derive("squares", name, split, i).integers(75, size=(4, 4, 3))
                 Image.fromarray(pixels.astype(np.uint8)).resize((12, 12)).save(place / f"{i}.png")

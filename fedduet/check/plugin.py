@@ -9,8 +9,8 @@ import torch
 
 from fedduet.check.world import World, tiny_model
 from fedduet.federation.settings import TrainSettings
-from fedduet.plugins.own_methods import import_method, mount
-from fedduet.plugins.registry import method_names
+from fedduet.plugins.own_methods import import_method
+from fedduet.plugins.registry import Methods, method_names
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,7 +29,11 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker := metafunc.definition.get_closest_marker("every_method"):
         file = metafunc.config.getoption("method")
-        names = mount([file]) if file else method_names()
+        names = method_names()
+        if file:
+            methods = Methods([file])
+            names = list(methods.files)
+            import_method(names[0], methods.user_code(names[0]))
         only_gradient = marker.kwargs.get("gradient")
         metafunc.parametrize("method", [n for n in names if uses_gradients(n) or not only_gradient])
 

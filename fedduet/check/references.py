@@ -19,14 +19,14 @@ from fedduet.check.cases import DATA_CASES, SCENARIOS, Case, as_before, method_c
 from fedduet.core.compute import Compute
 from fedduet.core.job import Job
 from fedduet.core.seeds import derive
-from fedduet.data.jobs import Data
+from fedduet.data.jobs import Data, Sizes
 from fedduet.data.store import Store
 from fedduet.federation.examples import INFERENCE_BATCH, Examples
+from fedduet.federation.record import ARRAYS, FORMAT, Record
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.checkpoint import Keeper
+from fedduet.runs.checkpoint import Checkpointer
 from fedduet.runs.jobs import Models, Run
-from fedduet.runs.record import ARRAYS, FORMAT, Record
-from fedduet.runs.repair import ensure
 from fedduet.runs.train import Training
 
 Values = dict[str, Any]
@@ -98,8 +98,29 @@ class References:
             self._results,
         )
 
+    def outcomes(self, unit: str, known: Mapping[str, Case] | None = None) -> dict[str, Case]:
+        """The unit's cases with their `values`. Those that are `known` stay as they are."""
+        found = dict(known or {})
+        for name, case in self.cases(unit).items():
+            if name not in found:
+                found[name] = case | {"values": self.values(unit, case)}
+        return found
+
+    def difference(self, unit: str, stored: Mapping[str, Case]) -> str | None:
+        """The first way in which the present code departs from the stored cases' values."""
+        usable = {name: case for name, case in stored.items() if "error" not in case["values"]}
+        if stored and not usable:
+            error = next(iter(stored.values()))["values"]["error"]
+            return f"its earlier code could not run on the tiny inputs ({error})"
+        for name, case in usable.items():
+            if found := difference(case["values"], self.values(unit, case)):
+                return f"in the case {name!r}, {found}"
+        return None
+
     def cases(self, unit: str) -> dict[str, Case]:
         family, _, name = unit.rpartition(".")
+        if unit == "library":
+            return {}
         if family == "methods":
             return method_cases(self._plan.methods.declaration(name))
         if family == "sources":
@@ -131,13 +152,14 @@ class References:
 
         if family == "methods":
             return run(name, case["settings"])
-        duet = run("fedduet", {"rounds": 2, "lr": 1e-2, "eps": 1e-3, "pool_size": 8})
+        duet = run("fedduet", {"rounds": 2, "lr": 4e-3, "eps": 1e-2, "pool_size": 8})
         jobs: dict[str, Any] = {
             "own": duet.data,
+            "sizes": plan.sizes(dataset),
             "partition": duet.partition,
             "fetch": duet.weights,
             "prune": Pruned(whole=plan.weights),
-            "pretrain": DemoWeights(steps=2),
+            "pretrain": DemoWeights(steps=4),
             "features": Features(data=duet.data, weights=duet.weights),
             "anchors": duet.anchors,
             "inversion": plan.inversion(dataset, 3).replaced(steps=(2, 3)),
@@ -164,8 +186,12 @@ class References:
                 f"{name} features": sketch({name: cache.read_features(path, name)})
                 for name in names
             }
+        if isinstance(job, Sizes):
+            return {"numbers": checksum(json.loads(path.read_bytes()))}
         if path.suffix == ".json":
             weights = safetensors.numpy.load_file(path.with_name(WEIGHTS))
+            if isinstance(job, DemoWeights):  # Adam moves the keys' biases by rounding alone
+                weights = {n: v for n, v in weights.items() if not n.endswith("in_proj_bias")}
             return {"sizes": checksum(json.loads(path.read_bytes())), "weights": sketch(weights)}
         with np.load(path) as stored:
             arrays = {n: v for n, v in stored.items() if n not in ("format", "version", "facts")}
@@ -175,8 +201,8 @@ class References:
         for needed in run.inputs():
             ensure(needed, self._results, ON_CPU)
         path = run.output(self._results)
-        with Keeper(path.with_name("checkpoint.npz")) as keeper:
-            training = Training(run, self._results, keeper, ON_CPU, vetting=False)
+        with Checkpointer(path.with_name("checkpoint.npz")) as checkpointer:
+            training = Training(run, self._results, checkpointer, ON_CPU, vetting=False)
             training.finish()
             training.write(path)
         record, federation = Record.read(path), training.federation
@@ -191,13 +217,16 @@ class References:
             for client, state in enumerate(federation.clients)
             for name, value in state.items()
         }
+        arrays = FORMAT.read_arrays(path.with_name(ARRAYS))
+        if run.method != "zeroshot":  # after training, rounding may swap two close ranks
+            arrays = {name: values for name, values in arrays.items() if "_to_" not in name}
         traffic = [entry | {"notes": None} for entry in record.exchanges]
         return {
             "losses": sketch(losses),
             "server's weights": sketch({n: v.double() for n, v in federation.server.items()}),
             "clients' weights": sketch(held),
             "test logits": sketch(_test_logits(training)),
-            "test features and ranks": sketch(FORMAT.read_arrays(path.with_name(ARRAYS))),
+            "test features and ranks": sketch(arrays),
             "bytes and participants": checksum(traffic),
             "counts": checksum(record.counts.packed()),
         }

@@ -43,7 +43,8 @@ def cifar100(folder: Path, train: int = 3, test: int = 2, meta: Any = None) -> P
 def tiny_imagenet(folder: Path) -> Path:
     """Images are greyscale, with a corner at the level of their label. wnids.txt is not sorted."""
     wnids = [f"n{999 - label}" for label in range(200)]
-    with zipfile.ZipFile(path := folder / "tiny-imagenet-200.zip", "w") as archive:
+    path = folder / "tiny-imagenet-200.zip"
+    with zipfile.ZipFile(path, "w") as archive:
 
         def add(name: str, content: str | bytes) -> None:
             archive.writestr(f"tiny-imagenet-200/{name}", content)
@@ -128,7 +129,8 @@ def imagenet_r(folder: Path) -> Path:
 
     files, lists = {}, {"train": ["data:"], "test": ["data:"]}
     for (label, wnid), n in product(enumerate(ImageNetInfo().label_names()[:200]), range(3)):
-        files[member := f"imagenet-r/{wnid}/art_{n}.jpg"] = _marked(label, n)
+        member = f"imagenet-r/{wnid}/art_{n}.jpg"
+        files[member] = _marked(label, n)
         lists["train" if n else "test"].insert(1, f"- data/{member}")
     _tar(folder / "imagenet-r.tar", files | {"imagenet-r/README.txt": b""})
     for split, lines in lists.items():
@@ -155,7 +157,8 @@ def own_data(folder: Path) -> Path:
     """`classes/`, a folder for each of six classes, and `domains.csv`, which adds two domains."""
     rows = ["path,label,domain,client"]
     for name, n in product(("bus", "cat", "dog", "oak tree", "rose", "sea"), range(10)):
-        (path := folder / "classes" / name / f"{n}.png").parent.mkdir(parents=True, exist_ok=True)
+        path = folder / "classes" / name / f"{n}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(noise(name, n))
         rows.append(f"classes/{name}/{n}.png,{name},{'day' if n < 5 else 'night'},site {n % 2}")
     (folder / "domains.csv").write_text("\n".join(rows) + "\n")
@@ -164,7 +167,8 @@ def own_data(folder: Path) -> Path:
 
 def noise(*purpose: int | str, size: tuple[int, int] = (20, 24)) -> bytes:
     pixels = derive(*purpose).integers(256, size=(4, 4, 3), dtype=np.uint8)
-    Image.fromarray(pixels).resize(size).save(image := io.BytesIO(), "PNG")
+    image = io.BytesIO()
+    Image.fromarray(pixels).resize(size).save(image, "PNG")
     return image.getvalue()
 
 
@@ -180,6 +184,7 @@ def _tar(path: Path, files: Mapping[str, str | bytes]) -> Path:
     with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as archive:
         for name, content in files.items():
             data = content.encode() if isinstance(content, str) else content
-            (member := tarfile.TarInfo(name)).size = len(data)
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     return path

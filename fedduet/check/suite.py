@@ -39,7 +39,7 @@ PUBLIC = {"pfedmoap": "context", "fedknow": "local/.*", "powder": "prompt|key|ma
 @every
 def test_it_learns_a_small_task(world, method, pytestconfig):
     trial = world.trial(method)
-    if not has_exchanges(trial):
+    if not trial.method.has_exchanges():
         if method == "zeroshot":  # the task is one that the untrained towers cannot do
             assert trial.learn().score() < 50
             return
@@ -54,10 +54,6 @@ def test_it_learns_a_small_task(world, method, pytestconfig):
         "low for random towers; give another, as in --learn-with lr=0.1 rounds=20. Or else its "
         "predictor does not load what was trained."
     )
-
-
-def has_exchanges(trial):
-    return bool(trial.method.rounds or trial.method.opening() or trial.method.closing())
 
 
 def trained_values(trial):
@@ -90,7 +86,8 @@ def test_only_the_intended_parameters_change(world, method):
 
     def watch(optimiser, *_):
         parameters = [p for group in optimiser.param_groups for p in group["params"]]
-        sizes.add(size := sum(p.numel() for p in parameters))
+        size = sum(p.numel() for p in parameters)
+        sizes.add(size)
         for i, p in enumerate(parameters):
             reached[size, i] = reached.get((size, i)) or (p.grad is not None and p.grad.any())
 
@@ -304,7 +301,8 @@ def gradient_in(precision, start):
         found.append(torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]))
 
     for earlier in (1, 0):
-        (trial := start()).learn(earlier).backbone.precision = precision
+        trial = start()
+        trial.learn(earlier).backbone.precision = precision
         with register_optimizer_step_pre_hook(watch):
             trial.learn()
         if found:

@@ -12,16 +12,17 @@ import open_clip
 import torch
 from torch import Tensor
 
+from fedduet.backbone.cache import FORMAT, read_features
 from fedduet.backbone.clip import Backbone
-from fedduet.backbone.features import FORMAT, read_features, write_features
+from fedduet.backbone.features import write_features
 from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.data.source import Entry, png
 from fedduet.data.store import Store, write_store
 from fedduet.data.stream import Task, class_incremental
 from fedduet.evaluation.evaluator import Evaluator
-from fedduet.federation.examples import Batch, Examples, Images
+from fedduet.federation.examples import Examples, Images
 from fedduet.federation.loop import Federation
-from fedduet.federation.method import Setup, Turn
+from fedduet.federation.method import Setup
 from fedduet.federation.state import Message, State
 
 ARCHITECTURE = {
@@ -136,23 +137,6 @@ class Trial:
             self.learned += 1
         return self
 
-    def turn(self, task: int = 0, round_: int = 0, client: int = 0) -> Turn:
-        return Turn(self.tasks[task], round_, client, np.random.default_rng(0))
-
-    def batch(self, task: int = 0, client: int = 0) -> Batch:
-        return next(self.shards(TASKS[task])[client].batches(100))
-
-    def train(
-        self, task: int = 0, round_: int = 0, client: int = 0, message: Message | None = None
-    ) -> Message:
-        """One client's round, outside the loop. Returns its upload."""
-        turn = self.turn(task, round_, client)
-        torch.manual_seed(0)
-        message = self.method.send(self.server, turn) if message is None else message
-        return self.method.train(
-            self.clients[client], message, self.shards(turn.task)[client], turn
-        )
-
     def test_rows(self) -> np.ndarray:
         return self.images.store.rows(self.tasks[self.learned - 1].seen, test=True)
 
@@ -166,10 +150,6 @@ class Trial:
             if message is None:
                 return self.federation.predictor(client, task.seen)(batch).logits
             return self.method.predictor(self.clients[client], message, task.seen)(batch).logits
-
-    def deployed(self, client: int = 0) -> State:
-        turn = self.turn(self.learned - 1, self.method.rounds, client)
-        return dict(self.method.deploy(self.server, turn))
 
     def evaluator(self) -> Evaluator:
         owners = np.where(self.images.store.is_test, -1, 0)
@@ -193,12 +173,3 @@ def changed(before: Message, after: Message) -> set[str]:
 
 def same(these: Sequence[Message], those: Sequence[Message]) -> bool:
     return not any(changed(a, b) for a, b in zip(these, those, strict=True))
-
-
-def distance(a: Message, b: Message) -> float:
-    return sum(float((a[name] - b[name]).square().sum()) for name in b) ** 0.5
-
-
-def shaken(state: Message, size: float = 0.05) -> State:
-    generator = torch.Generator().manual_seed(1)
-    return {n: v + size * torch.randn(v.shape, generator=generator) for n, v in state.items()}

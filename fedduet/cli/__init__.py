@@ -1,7 +1,6 @@
 """The `fedduet` command. Snakemake's rules call `build` and `render`."""
 
 import argparse
-import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedduet.cli import commands
-from fedduet.cli.console import logging_to
-from fedduet.core.errors import UserError
+from fedduet.cli.console import logging_to, report_error
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,16 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(options: argparse.Namespace) -> bool:
     """Returns whether the command failed."""
-    log = logging.getLogger("fedduet")
     try:
         options.command(options)
         print(end="", flush=True)
     except BrokenPipeError:  # as after `| head`; Python would flush again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError, KeyboardInterrupt) as error:
-        log.error("fedduet: %s", str(error) or "interrupted.")
-    except Exception:
-        log.exception("fedduet: an unexpected error.")
+    except (Exception, KeyboardInterrupt) as error:
+        report_error(error)
     else:
         return False
     return True
@@ -61,10 +56,10 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, purpose: str, *parents: argparse.ArgumentParser) -> Callable[..., Any]:
         subparser = choices.add_parser(name, parents=parents, help=purpose, description=purpose)
-        subparser.set_defaults(command=getattr(commands, name + "_" * iskeyword(name)))
+        subparser.set_defaults(command=getattr(commands, f"{name}_" if iskeyword(name) else name))
         return subparser.add_argument
 
-    add = command("init", "lay out the workflow in a folder")
+    add = command("init", "start a study in a folder")
     add("folder", type=Path, metavar="DIR")
 
     add = command("methods", "list methods with their default settings", configured)
@@ -114,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     add = command("keep", "keep results across an edit that changes none of them", *planned)
-    add("--since", metavar="REVISION", help="compare with this git revision, or this folder")
+    add("--trust", nargs="+", default=[], metavar="METHOD", help="keep it without a reference")
     add("--accept-changes", action="store_true", help="list code that differs under a new identity")
     add("--check", action="store_true", help="test the package's ledger, and change nothing")
 
@@ -137,8 +132,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--learn-with", default=[], help="settings for learning the small task", **assignments)
 
-    add = command("build", "run one job whose inputs exist", results, logged)
-    add("job", metavar="JSON", help="as `snakemake --printshellcmds` shows it")
+    add = command("build", "run one planned job", results, logged)
+    add("job", type=Path, metavar="FILE", help="a file in .snakemake/fedduet/jobs")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--threads", type=int)
     add("--compile", action="store_true", help="use torch.compile")

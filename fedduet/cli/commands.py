@@ -1,5 +1,6 @@
 """What each `fedduet` command does."""
 
+import gc
 import io
 import json
 import subprocess
@@ -13,32 +14,35 @@ from typing import Any
 import yaml
 
 from fedduet import api
+from fedduet.check.stored import store_reference
 from fedduet.cli import clean as cleaning
+from fedduet.cli.console import log_file, report_error
 from fedduet.cli.init import lay_out
 from fedduet.config import load_config, own_method_files
 from fedduet.config.spelling import method_name
-from fedduet.config.yaml_files import layered, merged, refuse_repeated_keys
+from fedduet.config.yaml_files import TextLoader, layered, merged
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError
 from fedduet.core.files import write_text
-from fedduet.core.job import Job
+from fedduet.core.job import Job, with_inputs
 from fedduet.data.own import Dataset
 from fedduet.data.store import Store
-from fedduet.keep import command
-from fedduet.paper.cells import as_csv
+from fedduet.federation.record import stop_of
+from fedduet.paper.csv_files import as_csv
+from fedduet.paper.due import announce
 from fedduet.paper.measures import Results
 from fedduet.paper.output import WHOLE, Output, checked_plan
-from fedduet.paper.request import announce, read_request
+from fedduet.paper.request import read_request
 from fedduet.paper.trials import TUNED
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.cost.forecast import Forecast
-from fedduet.pipeline.forking import forking
+from fedduet.pipeline.job_files import read_job
 from fedduet.pipeline.plan import Plan
 from fedduet.pipeline.status import describe, failures
-from fedduet.pipeline.worker import ensure_apart, local_threads, work
+from fedduet.pipeline.worker import work
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
-from fedduet.runs.record import stop_of
-from fedduet.runs.repair import ensure, set_aside
+from fedduet.runs.damage import set_aside
 from fedduet.runs.repeats import explain
 
 
@@ -58,28 +62,40 @@ def make(options: Namespace) -> None:
 
 def _make(plan: Plan, names: list[str]) -> None:
     outputs = [Output(plan, name) for name in names]
-    failed: set[str] = set()
-    with forking(local_threads(plan.config)) as call:
-        for output in outputs:
-            set_aside(jobs := output.jobs.values(), plan.results)
-            announce(output)
-            built = [ensure_apart(job, plan.results, plan.config, failed, call) for job in jobs]
-            if all(built):
-                output.publish()
-                print(plan.results / output.files[0])
+    results, failed = plan.results, dict[str, Job]()
+    for output in outputs:
+        set_aside(output.jobs.values(), results)
+        announce(output)
+        waiting = [job for job in output.jobs.values() if not job.output(results).exists()]
+        for job in with_inputs(waiting):
+            blocked = any(needed.key in failed for needed in with_inputs([job]))
+            if not blocked and not job.output(results).exists() and not _succeeds(job, plan):
+                failed[job.key] = job
+        if all(job.output(results).exists() for job in waiting):
+            output.publish()
+            print(results / output.files[0])
     if failed:
-        lines = failures((plan.jobs[key] for key in sorted(failed)), plan.results)
-        raise UserError(
-            "\n".join([f"{len(failed)} jobs failed; the others have finished.", *lines])
-        )
+        summary = f"{len(failed)} jobs failed; the others have finished."
+        raise UserError("\n".join([summary, *failures(failed.values(), results)]))
+
+
+def _succeeds(job: Job, plan: Plan) -> bool:
+    log = plan.results / "logs" / type(job).__name__.lower() / f"{job.key}.log"
+    with log_file(log):
+        try:
+            store_reference(job, plan.results)
+            work(job, plan.results, plan.config.compute(), log)
+        except Exception as error:
+            report_error(error)
+    gc.collect()  # so that the next job does not start with this one's model in memory
+    gc.freeze()  # so that no later collection scans torch's own objects again
+    return job.output(plan.results).exists()
 
 
 def tune(options: Namespace) -> None:
     chosen = {"methods": options.names or None, "trials": options.trials}
     tuning = {name: value for name, value in chosen.items() if value is not None}
     plan = _plan(options, tuning=tuning)
-    if TUNED in plan.config.experiments:
-        raise UserError(f"experiments.{TUNED} has the name of tuning's output. Rename it.")
     _make(plan, [TUNED])
     print((options.results / "tuned.yaml").read_text("utf-8"), end="")
 
@@ -101,11 +117,13 @@ def data(options: Namespace) -> None:
 
     path, given = options.path.expanduser(), _config(options)
     config = load_config(given | {"datasets": None})
-    print(summary(Dataset(path, config.reading(path)), config.template or ["a photo of a {}."]))
+    print(summary(Dataset(path, config.options_for(path)), config.template or ["a photo of a {}."]))
     with redirect_stderr(io.StringIO()):  # its notes have just been printed
         planned = Plan(given | {"datasets": [path.absolute()]}, options.results)
-    images = ensure(planned.data(name := planned.listed_datasets[0]), options.results)
-    write_contact_sheet(Store(images), sheet := options.results / "data" / f"{name}.png")
+    name = planned.listed_datasets[0]
+    images = ensure(planned.data(name), options.results)
+    sheet = options.results / "data" / f"{name}.png"
+    write_contact_sheet(Store(images), sheet)
     print(f"\nA contact sheet of the prepared images: {sheet}")
 
 
@@ -114,8 +132,10 @@ def status(options: Namespace) -> None:
 
 
 def plan(options: Namespace) -> None:
-    config = (planned := _plan(options)).config
-    ahead = Forecast(jobs := _jobs(planned, options.names), options.results)
+    planned = _plan(options)
+    config = planned.config
+    jobs = _jobs(planned, options.names)
+    ahead = Forecast(jobs, options.results)
     print(*explain(jobs, options.results), ahead.needs(), sep="\n", flush=True)
     if options.timing and ahead.runs:
         print(ahead.time(config.compute()))
@@ -124,13 +144,16 @@ def plan(options: Namespace) -> None:
 def report(options: Namespace) -> None:
     from fedduet.paper.report import write  # matplotlib is slow to import
 
-    page, *_ = write(Output(_plan(options), "report"), Results(options.results, partial=True))
-    write_text(path := options.results / "partial.html", page.decode())
+    request = Output(_plan(options), "report").request
+    page, *_ = write(request, Results(options.results, partial=True))
+    path = options.results / "partial.html"
+    write_text(path, page.decode())
     print(path)
 
 
 def export(options: Namespace) -> None:
-    jobs = _jobs(planned := _plan(options), options.names)
+    planned = _plan(options)
+    jobs = _jobs(planned, options.names)
     embedded = Output(planned, "figure6").jobs if {"figure6", *WHOLE} & set(options.names) else ()
     new, present, unfinished = bundle.export(
         jobs, options.results, options.to.expanduser(), embedded
@@ -140,7 +163,8 @@ def export(options: Namespace) -> None:
 
 def import_(options: Namespace) -> None:
     known = _methods(options)
-    new, present, _ = bundle.take_in(folder := options.bundle.expanduser(), options.results)
+    folder = options.bundle.expanduser()
+    new, present, _ = bundle.take_in(folder, options.results)
     print(f"{options.results}: {new} runs imported, {present} there already.")
     if other := len(bundle.outdated(folder, known)):
         print(f"{other} of them came from code that is not here, so no table will use them.")
@@ -151,19 +175,24 @@ def clean(options: Namespace) -> None:
 
 
 def keep(options: Namespace) -> None:
+    from fedduet.check import keep as keeping  # imports torch
+
     if options.check:
-        command.check()
+        keeping.check()
     else:
-        command.keep(_methods(options), options.results, options.since, options.accept_changes)
+        keeping.keep(_methods(options), options.results, options.accept_changes, options.trust)
 
 
 def build(options: Namespace) -> None:
     compute = Compute(options.device, options.threads, options.compile, track=tuple(options.track))
-    work(options.job, options.results, options.log, compute, options.requeue)
+    job = read_job(options.job)
+    store_reference(job, options.results)
+    work(job, options.results, compute, options.log, options.requeue)
+    gc.freeze()  # or Python would scan torch's millions of objects as it exits
 
 
 def render(options: Namespace) -> None:
-    read_request(options.request, options.results).publish()
+    read_request(options.request).publish(options.results)
 
 
 def train(options: Namespace) -> None:
@@ -207,7 +236,8 @@ def check(options: Namespace) -> None:
 
 
 def init(options: Namespace) -> None:
-    lay_out(options.folder.expanduser())
+    for path in lay_out(options.folder.expanduser()):
+        print(f"{path} is there already and differs, so it stays as it is.")
     print(f"In {options.folder}, try: snakemake --cores all results/table1.tex")
 
 
@@ -238,7 +268,6 @@ def _assignment(text: str) -> tuple[str, Any]:
     if not equals:
         raise UserError(f"--config takes KEY=VALUE, not {text!r}.")
     try:
-        refuse_repeated_keys(value, f"--config {key}")
-        return key, yaml.load(value, yaml.BaseLoader)  # strings, as Snakemake passes them
+        return key, yaml.load(value, TextLoader)
     except yaml.YAMLError as error:
         raise UserError(f"cannot read the value of {key}: {error}") from error

@@ -4,11 +4,14 @@ import faulthandler
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from tqdm import tqdm
 
+from fedduet.core.errors import UserError
+
+log = logging.getLogger("fedduet")
 BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
@@ -38,25 +41,46 @@ class Console(logging.Handler):
         super().close()
 
 
+def report_error(error: BaseException) -> None:
+    """A fault that the user can put right is shown without a traceback."""
+    if isinstance(error, UserError | OSError | KeyboardInterrupt):
+        log.error("fedduet: %s", str(error) or "interrupted.")
+    else:
+        log.error("fedduet: an unexpected error.", exc_info=error)
+
+
 @contextmanager
 def logging_to(path: Path | None) -> Iterator[None]:
-    """Show fedduet's log, and append it to `path` with times and any crash of native code."""
-    log = logging.getLogger("fedduet")
+    """Show fedduet's log, and append it to `path` if there is one."""
     log.setLevel(logging.INFO)
-    handlers: list[logging.Handler] = [Console()]
+    log.propagate = False
+    try:
+        with _handled_by(Console()), log_file(path) if path else nullcontext():
+            yield
+    finally:
+        log.propagate = True
+
+
+@contextmanager
+def log_file(path: Path) -> Iterator[None]:
+    """Append the log to a file, with times and any crash of native code."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
-            handlers.append(logging.StreamHandler(file))
-            handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            if not faulthandler.is_enabled():
-                faulthandler.enable(file)
-                stack.callback(faulthandler.disable)
-        for handler in handlers:
-            log.addHandler(handler)
-            stack.callback(handler.close)
-            stack.callback(log.removeHandler, handler)
-        log.propagate = False
-        stack.callback(setattr, log, "propagate", True)
+        file = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        stack.enter_context(_handled_by(handler))
+        if not faulthandler.is_enabled():
+            faulthandler.enable(file)
+            stack.callback(faulthandler.disable)
         yield
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()

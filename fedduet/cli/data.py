@@ -23,11 +23,12 @@ def summary(dataset: Dataset, templates: Sequence[str]) -> str:
     by_class["prompt"] = [templates[0].replace("{}", c.replace("_", " ")) for c in dataset.classes]
     parts = [f"{dataset.path}: {len(rows)} images", by_class.to_string()]
     for column, title in (("domain", "domain"), ("client", "site")):
-        if (named := rows[rows[column] != ""]).size:
+        named = rows[rows[column] != ""]
+        if named.size:
             counts = pd.crosstab(named[column].rename(title), named["split"])
             parts.append(counts.rename_axis(columns=None).reset_index().to_string(index=False))
     skipped = dataset.passed_over
-    more = [f"and {len(skipped) - SHOWN} more"] * (len(skipped) > SHOWN)
+    more = [f"and {len(skipped) - SHOWN} more"] if len(skipped) > SHOWN else []
     parts.append("\n  ".join([f"Passed over: {len(skipped)}", *map(str, skipped[:SHOWN]), *more]))
     if dataset.white:
         parts.append(f"In its deep images, white is {dataset.white:g}.")

@@ -36,7 +36,8 @@ def examine(plan: Plan, profile: Path) -> None:
     for findings in (_software(), _computing(plan), _disk(plan), _cluster(plan, profile)):
         for state, subject, text in findings:
             print(f"{state:6}{subject:18}{text}", flush=True)
-            faults += [subject] * (state == "FAULT")
+            if state == "FAULT":
+                faults.append(subject)
     if faults:
         raise UserError(f"the doctor found faults in: {', '.join(dict.fromkeys(faults))}.")
     print("No fault found.")
@@ -109,9 +110,13 @@ def _cluster(plan: Plan, profile: Path) -> Iterator[Finding]:
         options = [f"--time={plan.config.time_limit}", *_sbatch_options(resources)]
         command = ["sbatch", "--test-only", *options, "--wrap=true"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-        refusal = f": {' '.join(done.stderr.split())}. See time_limit, and {profile}/config.yaml"
-        state = "FAULT" if done.returncode else "ok"
-        yield Finding(state, subject, " ".join(options) + refusal * bool(done.returncode))
+        asked = " ".join(options)
+        if done.returncode:
+            refusal = " ".join(done.stderr.split())
+            advice = f"See time_limit, and {profile}/config.yaml"
+            yield Finding("FAULT", subject, f"{asked}: {refusal}. {advice}")
+        else:
+            yield Finding("ok", subject, asked)
 
 
 def _mapping(entries: Any) -> dict[str, Any]:

@@ -1,30 +1,42 @@
-"""Laying out the workflow, the example and the measured runs in a folder of the user's."""
+"""Starting a study in a folder of the user's. Its Snakefile uses the installed rules."""
 
-import shutil
 from pathlib import Path
 
-from fedduet.core.errors import UserError
 from fedduet.core.files import atomic
 from fedduet.core.source_code import LAYOUT
 
-LAID_OUT = (
-    "Snakefile",
+SNAKEFILE = """\
+# Builds every table and figure with the rules of the installed fedduet: snakemake --cores all
+
+from fedduet.workflow import RULES
+
+
+configfile: Path(workflow.basedir) / "config.yaml"
+
+
+include: RULES
+"""
+COPIED = (
     "config.yaml",
-    "envs/environment.yaml",
     "examples/*.py",
     "measured/**/*",
     "profiles/**/*",
-    "workflow/**/*",
+    "workflow/profiles/**/*",
+    "workflow/schemas/*",
 )
 
 
-def lay_out(folder: Path) -> None:
-    """Copy the workflow into `folder`, and overwrite nothing."""
-    sources = [path for pattern in LAID_OUT for path in LAYOUT.glob(pattern) if path.is_file()]
-    copies = {folder / source.relative_to(LAYOUT): source for source in sources}
-    for copy, source in copies.items():
-        if copy.exists() and copy.read_bytes() != source.read_bytes():
-            raise UserError(f"{copy} is there already, and differs. Move it, or name a new folder.")
-    for copy, source in copies.items():
-        with atomic(copy) as scratch:
-            shutil.copyfile(source, scratch)
+def lay_out(folder: Path) -> list[Path]:
+    """Write what is missing, and overwrite nothing. Returns the files that are there and differ."""
+    sources = [path for pattern in COPIED for path in LAYOUT.glob(pattern) if path.is_file()]
+    contents = {folder / source.relative_to(LAYOUT): source.read_bytes() for source in sources}
+    contents[folder / "Snakefile"] = SNAKEFILE.encode()
+    (folder / "workflow" / "presets").mkdir(parents=True, exist_ok=True)
+    differing = []
+    for path, content in contents.items():
+        if not path.exists():
+            with atomic(path) as scratch:
+                scratch.write_bytes(content)
+        elif path.read_bytes() != content:
+            differing.append(path)
+    return differing

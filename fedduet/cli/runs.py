@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedduet.core.errors import UserError, unknown
 from fedduet.paper import run_table
-from fedduet.paper.cells import as_csv
+from fedduet.paper.csv_files import as_csv
 
 NAMING = ("method", "dataset", "partition", "tasks", "seed", "scored_on")
 OUTCOME = ("avg_acc", "last_acc", "forgetting", "traffic_mb", "seconds", "key")

@@ -32,13 +32,13 @@ from fedduet.core.errors import UserError, unknown
 from fedduet.core.names import slug
 from fedduet.core.values import Value
 from fedduet.data.jobs import Sample, Scheme
-from fedduet.data.rows import Reading, dataset_label
-from fedduet.evaluation.counts import Protocol
+from fedduet.data.rows import DataOptions, dataset_label
+from fedduet.federation.counts import Protocol
 from fedduet.plugins.registry import Methods
 
 V = TypeVar("V", bound=Value)
 NESTED: dict[str, type[Value]] = {
-    "data_options": Reading,
+    "data_options": DataOptions,
     "experiments": Experiment,
     "tuning": Tuning,
 }
@@ -78,7 +78,7 @@ class Config(OwnMethods):
     """The rows of a table, each METHOD or METHOD:VARIANT. null: the table's own."""
     datasets: Choices[str] | None = None
     """Names, folders or CSV files. A table takes those of its kind of stream. null: its own."""
-    data_options: dict[str, Reading] = Field({})
+    data_options: dict[str, DataOptions] = Field({})
     """By an own dataset's name: what settles how it is read."""
     partitions: Choices[Scheme] | None = None
     """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
@@ -130,10 +130,10 @@ class Config(OwnMethods):
     time_limit: Count = 1440
     """The most minutes that a SLURM job asks for. A run that needs more goes on in a new one."""
 
-    def reading(self, dataset: Path) -> Reading:
+    def options_for(self, dataset: Path) -> DataOptions:
         wanted = slug(dataset_label(dataset))
         named = self.data_options.items()
-        return next((v for k, v in named if wanted in (slug(k), slug(Path(k).stem))), Reading())
+        return next((v for k, v in named if wanted in (slug(k), slug(Path(k).stem))), DataOptions())
 
     def compute(self) -> Compute:
         """On this machine."""

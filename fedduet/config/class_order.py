@@ -26,7 +26,8 @@ def _in_file(path: Path) -> Any:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"it is no seed, list or readable UTF-8 file ({error})") from None
     if isinstance(content, dict):
-        if len(named := [key for key in ("class_order", "order") if key in content]) != 1:
+        named = [key for key in ("class_order", "order") if key in content]
+        if len(named) != 1:
             raise ValueError("the file should hold a list, or one entry `class_order` or `order`")
         content = content[named[0]]
     if isinstance(content, list) and content and all(isinstance(item, list) for item in content):

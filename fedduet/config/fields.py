@@ -2,6 +2,7 @@
 
 import re
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -38,7 +39,8 @@ def _precision(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 def _class_order(value: Any) -> Any:
-    if isinstance(order := read_class_order(value), int) and not 0 <= order < 2**32:
+    order = read_class_order(value)
+    if isinstance(order, int) and not 0 <= order < 2**32:
         raise ValueError("a seed lies between 0 and 2³² − 1")
     return order
 
@@ -68,9 +70,9 @@ def _words(value: Any) -> Any:
 
 
 def _balanced(text: str) -> str:
-    bare, depth = re.sub(r"\\.", "", text), 0
-    depths = [depth := depth + {"{": 1, "}": -1}.get(character, 0) for character in bare]
-    if depth or min(depths, default=0) < 0 or bare.count("$") % 2:
+    bare = re.sub(r"\\.", "", text)
+    depths = list(accumulate(({"{": 1, "}": -1}.get(sign, 0) for sign in bare), initial=0))
+    if depths[-1] != 0 or min(depths) < 0 or bare.count("$") % 2:
         raise ValueError("its braces or dollar signs do not pair up")
     if "%" in bare:
         raise ValueError(r"LaTeX would drop all that follows its %. Write \%")

@@ -29,7 +29,8 @@ def tidied(config: Mapping[str, Any]) -> dict[str, Any]:
     ):
         if key in tidy:
             tidy[key] = _lower(tidy[key])
-    if isinstance(files := tidy.get("own_methods"), str):
+    files = tidy.get("own_methods")
+    if isinstance(files, str):
         tidy["own_methods"] = [file.strip() for file in files.split(",")]
     return tidy
 
@@ -46,7 +47,8 @@ def respelt(config: Mapping[str, Any], methods: Methods) -> dict[str, Any]:
         config["tuning"] = _lists(dict(tuning), methods)
     if isinstance(config.get("ours"), str):
         config["ours"] = row_name(config["ours"].strip(), methods)
-    if isinstance(settings := config.get("settings", {}) or {}, Mapping):
+    settings = config.get("settings", {}) or {}
+    if isinstance(settings, Mapping):
         named: dict[str, Any] = {
             row_name(str(name), methods): {} if keys in (None, "", "null") else keys
             for name, keys in settings.items()
@@ -63,7 +65,8 @@ def respelt_settings(kind: type[MethodSettings], values: Mapping[str, Any]) -> d
     """A setting that chooses among words takes them in any case, and `null` where it may."""
     spelt = dict(values)
     for name, field in kind.model_fields.items():
-        if isinstance(text := spelt.get(name), str):
+        text = spelt.get(name)
+        if isinstance(text, str):
             words = _words(field.annotation)
             alike = (word for word in words if word.lower() == text.lower())
             spelt[name] = text if text in words else next(alike, text)
@@ -95,25 +98,25 @@ def _lists(config: dict[str, Any], methods: Methods) -> dict[str, Any]:
         "seeds": str,
     }
     for key, spell in lists.items():
-        if isinstance(text := config.get(key), str | Path):
+        text = config.get(key)
+        if isinstance(text, str | Path):
             config[key] = [text] if key == "datasets" and is_there(text) else str(text).split(",")
-        if isinstance(items := config.get(key), list | tuple):
+        items = config.get(key)
+        if isinstance(items, list | tuple):
             config[key] = [spell(str(i).strip()) if isinstance(i, str | Path) else i for i in items]
     if isinstance(config.get("retained_on"), str):
         config["retained_on"] = dataset_name(config["retained_on"].strip())
     return config
 
 
-def row_name(text: str, methods: Methods | None = None) -> str:
-    methods = methods or Methods()
+def row_name(text: str, methods: Methods) -> str:
     method, colon, variant = text.partition(":")
     if (method := method_name(method, methods)) in methods.names:
         variant = _match(variant, methods.declaration(method).about.variants, str)
     return method + colon + variant
 
 
-def method_name(text: str, methods: Methods | None = None) -> str:
-    methods = methods or Methods()
+def method_name(text: str, methods: Methods) -> str:
     return _match(text, methods.names, methods.label)
 
 
@@ -134,7 +137,8 @@ def _match(text: str, names: Iterable[str], label: Callable[[str], str]) -> str:
     if text in names:
         return text
     for spelling in (str, label):
-        if len(found := [name for name in names if _bare(spelling(name)) == _bare(text)]) == 1:
+        found = [name for name in names if _bare(spelling(name)) == _bare(text)]
+        if len(found) == 1:
             return found[0]
     return text
 

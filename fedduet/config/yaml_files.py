@@ -14,6 +14,14 @@ PLAIN = {f"{TAG}int": r"[-+]?(0|[1-9][0-9]*)", f"{TAG}bool": r"(?i)true|false"}
 """YAML also reads 042 as 34, 1:30 as 90 and `no` as false. Those stay text, for the key to read."""
 
 
+class TextLoader(yaml.BaseLoader):
+    """Reads every value as text, as Snakemake reads --config. A key written twice is an error."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _check_keys(node)
+        return super().construct_mapping(node, deep)
+
+
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
@@ -22,17 +30,28 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """Keys stay text, since they may be labels such as 007, 1.10 or null."""
+        _check_keys(node)
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{TAG}merge":
                 key.tag = f"{TAG}str"
         return super().construct_mapping(node, deep)
 
 
+def _check_keys(node: yaml.MappingNode) -> None:
+    """PyYAML would take the later of two values without a word."""
+    lines: dict[str, int] = {}
+    for key, _ in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in lines and name != "<<":
+            raise yaml.YAMLError(
+                f"the key {name} is written twice, in lines {lines[name]} and {line}."
+            )
+        lines[name] = line
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        text = path.expanduser().read_bytes()
-        content = yaml.load(text, _Loader) or {}
-        refuse_repeated_keys(text, str(path))
+        content = yaml.load(path.expanduser().read_bytes(), _Loader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
@@ -52,22 +71,3 @@ def merged(below: Any, above: Any) -> Any:
     if isinstance(below, dict) and isinstance(above, dict):
         return below | {key: merged(below.get(key), value) for key, value in above.items()}
     return above
-
-
-def refuse_repeated_keys(text: str | bytes, where: str) -> None:
-    """YAML's readers take the later value without a word."""
-    pending, visited = [yaml.compose(text, yaml.SafeLoader)], set()
-    while pending:
-        if id(node := pending.pop()) in visited:  # an alias may lead back
-            continue
-        visited.add(id(node))
-        if isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        elif isinstance(node, yaml.MappingNode):
-            lines: dict[str, int] = {}
-            for key, value in node.value:
-                if (name := str(key.value)) in lines and name != "<<":
-                    places = f"lines {lines[name]} and {key.start_mark.line + 1}"
-                    raise UserError(f"{where}: the key {name} is written twice, in {places}.")
-                lines[name] = key.start_mark.line + 1
-                pending.append(value)

@@ -57,7 +57,8 @@ def user_path(text: str | Path) -> Path:
     """With ~ expanded. Text that no file system would take is refused."""
     try:
         with suppress(FileNotFoundError, NotADirectoryError):
-            (path := Path(text).expanduser()).stat()
+            path = Path(text).expanduser()
+            path.stat()
     except (OSError, RuntimeError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise UserError(f"{reprlib.repr(str(text))} cannot be a path here: {reason}") from None
@@ -90,7 +91,8 @@ def remembered(paths: Iterable[Path], kind: str, compute: Callable[[], str]) -> 
         stat = path.stat()
         times = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
         stamp.update(os.fsencode(f"{path.absolute()} {stat.st_ino} {stat.st_size} {times}\0"))
-    if (entry := cache_folder() / "checksums" / stamp.hexdigest()).exists():
+    entry = cache_folder() / "checksums" / stamp.hexdigest()
+    if entry.exists():
         return entry.read_text()
     value = compute()
     with suppress(OSError):  # under a read-only home it is computed each time

@@ -105,14 +105,16 @@ class Unit:
         if module not in self.user_code:
             return module_file(module).relative_to(ROOT).as_posix()
         path = self.user_code[module].path
-        packages = module.removeprefix(f"{METHODS}.").count(".")
-        return "/".join(path.parts[-1 - packages - (path.stem == "__init__") :])
+        depth = len(module.removeprefix(f"{METHODS}.").split("."))
+        if path.stem == "__init__":
+            depth += 1
+        return "/".join(path.parts[-depth:])
 
     def files(self) -> dict[str, str]:
         return {self.file_name(module): value for module, value in self.hashes().items()}
 
 
-LIBRARY = Unit((TRAIN, "fedduet.federation.training"))
+LIBRARY = Unit((TRAIN, "fedduet.federation.training", "fedduet.backbone.tuning"))
 """What all methods build on."""
 
 

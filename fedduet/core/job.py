@@ -75,14 +75,6 @@ class Job(Value):
         with compute.thread_limit():
             builder.build(self, results, compute)
 
-    def ensure(self, results: Path) -> Path:
-        """Build the output and whatever it needs, unless it exists."""
-        if not self.output(results).exists():
-            for job in self.inputs():
-                job.ensure(results)
-            self.build(results)
-        return self.output(results)
-
     def _fields(self) -> Iterator[tuple[str, Any]]:
         return ((name, getattr(self, name)) for name in type(self).model_fields)
 

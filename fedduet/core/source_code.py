@@ -8,7 +8,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-from fedduet.aliases import present_modules
+from fedduet import HOMES
 from fedduet.core.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,6 +20,16 @@ _READ: dict[Path, bytes] = {}
 """The package's files as this process first read them. Its keys are made from these."""
 DESCRIPTIVE = ("label", "variant_labels", "search", "open_vocabulary", "runs_tower")
 """Arguments of `About` and `Source` that no run reads."""
+UNKEYED = frozenset(
+    f"fedduet.{module}"
+    for module in (
+        "backbone.folder", "backbone.tags", "core.compute", "core.errors", "core.files",
+        "core.identity", "core.job", "core.names", "core.nvidia", "core.source_code",
+        "data.content", "plugins.own_methods", "runs.provenance", "runs.tracking",
+        "runs.vetting",
+    )
+)  # fmt: skip
+"""Modules that compute no part of a result. Fingerprints leave them and their imports out."""
 
 
 def locate(module: str) -> Path | None:
@@ -83,7 +93,7 @@ def digest(value: object) -> str:
 
 @cache
 def fingerprint(*modules: str) -> str:
-    """A hash of `modules` and all that they import from fedduet."""
+    """A hash of `modules`, and of the keyed modules that they import."""
     return digest([(module, module_hash(module)) for module in closure(*modules)])
 
 
@@ -98,12 +108,17 @@ def closure(*modules: str) -> list[str]:
     return sorted(found)
 
 
+def is_keyed(module: str) -> bool:
+    """Whether it is a module of fedduet that can change a result."""
+    return module != "fedduet" and module not in UNKEYED and locate(module) is not None
+
+
 @cache
 def imports(module: str) -> list[str]:
     package = module.rpartition(".")[0]
     within = module if module_file(module).stem == "__init__" else package
     named = (package, *imported_names(parse(module), within))
-    return [now for name in named for now in present_modules(name) if locate(now)]
+    return list(filter(is_keyed, named))
 
 
 def imported_names(tree: ast.Module, package: str) -> Iterator[str]:
@@ -112,8 +127,11 @@ def imported_names(tree: ast.Module, package: str) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            yield (source := resolve_name("." * node.level + (node.module or ""), package))
-            yield from (f"{source}.{alias.name}" for alias in node.names)
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            yield source
+            for alias in node.names:
+                is_public_name = source == "fedduet" and alias.name in HOMES
+                yield HOMES[alias.name] if is_public_name else f"{source}.{alias.name}"
 
 
 @cache
@@ -121,20 +139,20 @@ def module_hash(module: str) -> str:
     return source_hash(parse(module))
 
 
-def source_hash(source: ast.Module | bytes, with_text: bool = False) -> str:
-    """Blind to comments, docstrings and layout, and unless asked to labels and messages."""
+def source_hash(source: ast.Module | bytes) -> str:
+    """Blind to comments, docstrings, layout, labels and messages."""
     tree = ast.parse(source) if isinstance(source, bytes) else source
-    return hashlib.sha256(ascii(_plain(tree, with_text)).encode()).hexdigest()
+    return hashlib.sha256(ascii(_plain(tree)).encode()).hexdigest()
 
 
-def _plain(node: Any, with_text: bool) -> Any:
+def _plain(node: Any) -> Any:
     """A syntax tree as nested lists. Unlike `ast.dump`, this is equal across Python versions."""
     if isinstance(node, list):
-        return [_plain(item, with_text) for item in node if not _is_docstring(item)]
+        return [_plain(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
         return node
-    node = node if with_text else _without_text(node)
-    fields = [(name, _plain(value, with_text)) for name, value in sorted(ast.iter_fields(node))]
+    node = _without_text(node)
+    fields = [(name, _plain(value)) for name, value in sorted(ast.iter_fields(node))]
     return [type(node).__name__, [field for field in fields if field[1] not in (None, [])]]
 
 

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from fedduet.core.errors import UserError
 from fedduet.core.files import user_path
-from fedduet.data.rows import Reading, Row, folded, option, read_text, tidy
+from fedduet.data.rows import DataOptions, Row, folded, option, read_text, tidy
 
 SYNSET = r"n\d{8}"
 CODE = r"(?i)(class|label|category|cls|id|[a-z])?[-_ ]?\d+(\.0)?"
 
 
-def named(rows: list[Row], path: Path, reading: Reading) -> list[Row]:
+def named(rows: list[Row], path: Path, options: DataOptions) -> list[Row]:
     """The rows, each with its class's name as its label."""
     labels = list(dict.fromkeys(row.label for row in rows))
-    if (given := reading.class_names) == "as_written":
+    if (given := options.class_names) == "as_written":
         names = {label: label for label in labels}
     elif given is not None:
         table = _read_table(user_path(given)) if isinstance(given, Path) else given
@@ -115,7 +115,8 @@ def _refuse_case_twins(rows: list[Row], path: Path) -> None:
     """A single stray spelling is a slip. Two that each name several images may be two classes."""
     spellings: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for (label, *group), count in Counter((r.label, r.split, r.domain) for r in rows).items():
-        spellings[folded(label), *group] += [label] * (count > 1)
+        if count > 1:
+            spellings[folded(label), *group].append(label)
     if twins := next((labels for labels in spellings.values() if labels[1:]), None):
         example = option(path, "class_names", f"{{{twins[0]}: NAME}}")
         raise UserError(

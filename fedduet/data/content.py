@@ -22,7 +22,8 @@ def content_digest(contents: Contents) -> str:
     digest = hashlib.sha256(json.dumps(contents.classes).encode())
     for split, entries in (("train", contents.train), ("test", contents.test)):
         for entry in sorted(entries, key=lambda entry: (entry.part, entry.label, entry.name)):
-            image = Image.open(io.BytesIO(encoded := entry.load()))
+            encoded = entry.load()
+            image = Image.open(io.BytesIO(encoded))
             facts = [split, entry.part, int(entry.label), entry.name, image.size]
             digest.update(json.dumps(facts).encode())
             digest.update(encoded if image.format == "JPEG" else image.convert("RGB").tobytes())

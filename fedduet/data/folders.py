@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from fedduet.core.errors import UserError
-from fedduet.data.rows import SPLITS, Listing, Reading, Row, folded, option, split_in, tidy
+from fedduet.data.rows import SPLITS, DataOptions, Listing, Row, folded, option, split_in, tidy
 
 NOT_IMAGES = (
     ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", ".db", ".ini", ".yaml", ".yml",
@@ -19,11 +19,11 @@ DOCUMENTS = r"(?i)(licen[cs]e|copying|readme|notice|citation|authors|changelog)(
 UNLABELLED = r"(?i).*(pred|unlabel).*"
 
 
-def read(root: Path, reading: Reading) -> Listing:
+def read(root: Path, options: DataOptions) -> Listing:
     tree = _Tree(root)
     top = tree.unwrapped(root)
-    levels = reading.folders.split("/") if reading.folders else tree.levels(top)
-    if not reading.folders and "split" not in levels:
+    levels = options.folders.split("/") if options.folders else tree.levels(top)
+    if not options.folders and "split" not in levels:
         tree.refuse_split_lists(top)
     return Listing(list(tree.rows(top, levels, {})), tree.passed_over, tree.notes)
 

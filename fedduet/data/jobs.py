@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from fedduet.core.job import Job
 from fedduet.core.values import Value
-from fedduet.data.rows import Reading
+from fedduet.data.rows import DataOptions
 
 SITES = "sites"
 """The partition that an own dataset's `client` column gives."""
@@ -57,7 +57,7 @@ class Data(Job):
     own: Own | None = None
     found: Path | None = None
     """The folder or CSV file of an own dataset."""
-    reading: Reading | None = None
+    reading: DataOptions | None = None
     """Its options. What they change is in `own`."""
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
@@ -115,3 +115,14 @@ class Partition(Job):
 
     def output(self, results: Path) -> Path:
         return results / "store" / "partitions" / self.key / "owners.npz"
+
+
+class Sizes(Job):
+    """A dataset's numbers of classes and images. Unlike the images, they can travel in a bundle."""
+
+    builder = "fedduet.data.sizes"
+
+    data: Data
+
+    def output(self, results: Path) -> Path:
+        return results / "sizes" / self.key / "sizes.json"

@@ -15,8 +15,8 @@ from PIL import Image
 from fedduet.core.errors import UserError
 from fedduet.data.rows import (
     SPLITS,
+    DataOptions,
     Listing,
-    Reading,
     Row,
     folded,
     option,
@@ -44,17 +44,18 @@ Records = Iterator[tuple[str, dict[str, str]]]
 """For each image, its place in the file and its cells."""
 
 
-def read(path: Path, reading: Reading) -> Listing:
+def read(path: Path, options: DataOptions) -> Listing:
     finder, rows = _Finder(path.parent), []
-    for place, cells in _records(path, reading):
+    for place, cells in _records(path, options):
         if empty := [name for name in ("path", "label") if not cells[name]]:
             raise UserError(f"{place}: the {empty[0]} is empty.")
-        if (split := cells.get("split", "")) and not split_in(split):
+        split = cells.get("split", "")
+        if split and not split_in(split):
             raise UserError(f"{place}: the split is {folded(split)!r}. Write train, val or test.")
         label, domain, client = (tidy(cells.get(n, "")) for n in ("label", "domain", "client"))
         file = finder.find(cells["path"], place)
         rows.append(Row(file, place, label, split_in(split) or "", domain, client))
-    if reading.split_column is None and not any(row.split for row in rows):
+    if options.split_column is None and not any(row.split for row in rows):
         in_paths = [_split_in_path(row, path.parent) for row in rows]
         if all(in_paths) and {"train"} < set(in_paths):
             rows = [row._replace(split=s) for row, s in zip(rows, in_paths, strict=True)]
@@ -66,13 +67,13 @@ def _split_in_path(row: Row, root: Path) -> str:
     return next(filter(None, map(split_in, parts)), "")
 
 
-def _records(path: Path, reading: Reading) -> Records:
+def _records(path: Path, options: DataOptions) -> Records:
     text = read_text(path)
     if path.suffix.lower() == ".json":
         return _from_json(path, text)
     try:
         if table := _table(text):
-            return _from_table(path, *table, reading)
+            return _from_table(path, *table, options)
     except csv.Error as error:
         raise UserError(f"cannot read {path} as CSV: {error}") from None
     if path.suffix.lower() in (".csv", ".tsv"):
@@ -103,7 +104,8 @@ def _from_lines(path: Path) -> Records:
     files = beside if path in beside and beside[1:] else [path]
     for file in files:
         for number, line in enumerate(read_text(file).splitlines(), start=1):
-            if not (line := line.strip()) or line.startswith("#"):
+            line = line.strip()
+            if not line or line.startswith("#"):
                 continue
             place = f"{file}, line {number}"
             if not (match := re.fullmatch(r'"?(.+?\.\w{2,5})"?[\s,;]+"?(.+?)"?[\s,;]*', line)):
@@ -127,7 +129,7 @@ def _table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]] | None:
 
 
 def _from_table(
-    path: Path, header: list[str], lines: list[tuple[int, list[str]]], reading: Reading
+    path: Path, header: list[str], lines: list[tuple[int, list[str]]], options: DataOptions
 ) -> Records:
     columns, keys = _columns(header), list(map(_key, header))
     if twice := [header[i] for i in columns.values() if keys.count(keys[i]) > 1]:
@@ -136,7 +138,7 @@ def _from_table(
         if any(line[len(header) :]):
             raise UserError(f"{path}, line {number} has more cells than the header.")
         line += [""] * (len(header) - len(line))
-    if (wanted := reading.split_column) is not None:
+    if (wanted := options.split_column) is not None:
         columns.pop("split", None)
         if _key(wanted) in keys:
             columns["split"] = keys.index(_key(wanted))
@@ -187,9 +189,11 @@ class _Finder:
 
     def find(self, written: str, place: str) -> Path:
         """As written; as Windows and macOS would read it; or else by its end, below the folder."""
-        if os.path.isfile(plain := self.folder / os.path.expanduser(written)):  # noqa: PTH111, PTH113
+        plain = self.folder / os.path.expanduser(written)  # noqa: PTH111
+        if os.path.isfile(plain):  # noqa: PTH113
             return plain
-        parts = (windows := PureWindowsPath(written)).parts
+        windows = PureWindowsPath(written)
+        parts = windows.parts
         # From another machine, the longest tail that lies below the folder.
         for start in range(1, len(parts)) if windows.anchor else [0]:
             path = self.folder

@@ -17,7 +17,7 @@ from fedduet.data.class_names import named
 from fedduet.data.depth import FULL, white_level
 from fedduet.data.jobs import Own
 from fedduet.data.listing import read_listing
-from fedduet.data.rows import Reading, Row, dataset_label, folded, option
+from fedduet.data.rows import DataOptions, Row, dataset_label, folded, option
 from fedduet.data.source import Contents, Entry
 
 TEST_SHARE = 0.2
@@ -27,11 +27,11 @@ LONG_NAME = 40
 
 
 class Dataset:
-    def __init__(self, path: Path, reading: Reading | None = None) -> None:
+    def __init__(self, path: Path, options: DataOptions | None = None) -> None:
         self.path, self._root = path, path if path.is_dir() else path.parent
-        self.reading = reading or Reading()
-        rows, self.passed_over, self.notes = read_listing(path, self.reading)
-        rows = named(rows, path, self.reading)
+        self.options = options or DataOptions()
+        rows, self.passed_over, self.notes = read_listing(path, self.options)
+        rows = named(rows, path, self.options)
         _refuse_repeats(rows)
         self.domains = _values(rows, "domain")  # as they first appear, which is the stream's order
         self.rows = _with_splits(sorted(rows, key=self._name))
@@ -62,7 +62,7 @@ class Dataset:
             images = ((row.place, _loader(row)()) for row in self.rows)
             return json.dumps(white_level(images, option(self.path, "white_level", "VALUE")))
 
-        return self.reading.white_level or json.loads(remembered(self._files, "white", measure))
+        return self.options.white_level or json.loads(remembered(self._files, "white", measure))
 
     def contents(self) -> Contents:
         part, site = (
@@ -101,10 +101,9 @@ def _loader(row: Row) -> Callable[[], bytes]:
 
 
 @contextmanager
-def read(path: Path, planned: Own, reading: Reading | None = None) -> Iterator[Contents]:
-    if (dataset := Dataset(path, reading)).describe().model_copy(
-        update={"label": planned.label}
-    ) != planned:
+def read(path: Path, planned: Own, options: DataOptions | None = None) -> Iterator[Contents]:
+    dataset = Dataset(path, options)
+    if dataset.describe().model_copy(update={"label": planned.label}) != planned:
         raise UserError(f"{path} has changed since this job was planned. Call again.")
     yield dataset.contents()
 

@@ -44,7 +44,8 @@ def read(path: Path, files: list[Path]) -> Listing:
 def _rows(file: Path, split: str) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
-    schema = (shard := ParquetFile(file)).schema_arrow
+    shard = ParquetFile(file)
+    schema = shard.schema_arrow
     image = _column(file, schema.names, "image", "img")
     label = _column(file, schema.names, "label", "labels", "class", "fine_label")
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
@@ -82,7 +83,8 @@ def _column(file: Path, present: list[str], *wanted: str) -> str:
 
 def _image(file: Path, version: int, group: int, column: str, row: int, place: str) -> bytes:
     cell = _images(file, version, group, column)[row].as_py()
-    if not isinstance(content := cell.get("bytes") if isinstance(cell, dict) else cell, bytes):
+    content = cell.get("bytes") if isinstance(cell, dict) else cell
+    if not isinstance(content, bytes):
         raise UserError(f"{place}: the column {column} holds no image's bytes.")
     return content
 

@@ -80,7 +80,7 @@ def build(job: Data, results: Path, compute: Compute = AUTO) -> None:
                 label=source.label,
                 stream=source.stream,
                 official=official,
-                source=[path.name + "/" * path.is_dir() for path in paths],
+                source=[f"{path.name}/" if path.is_dir() else path.name for path in paths],
                 classes=contents.classes,
                 class_order=list(order),
             )

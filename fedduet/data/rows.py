@@ -19,7 +19,7 @@ SPLITS = {
 }
 
 
-class Reading(Value):
+class DataOptions(Value):
     """What settles an own dataset that could be read in two ways."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, coerce_numbers_to_str=True)

@@ -34,7 +34,8 @@ class Store:
         if "images" in self.manifest:
             rows = FORMAT.read_arrays(self._index, "rows")["rows"]
             self._starts, self._ends = self._starts[rows], self._ends[rows]
-        with FORMAT.reading(images := images_file(manifest)):
+        images = images_file(manifest)
+        with FORMAT.reading(images):
             self._bytes = np.memmap(images, np.uint8, "r", shape=(int(offsets[-1]),))
 
     def __len__(self) -> int:
@@ -99,7 +100,8 @@ def images_file(manifest: Path) -> Path:
 
 def broken_file(manifest: Path) -> Path | None:
     """Version 1 has no checksum, so there each image must at least begin as one does."""
-    if not (images := images_file(manifest)).exists():
+    images = images_file(manifest)
+    if not images.exists():
         return images
     store = Store(manifest)
     if "crc32" in store.manifest:
@@ -188,7 +190,8 @@ def _raw(image: Image.Image, side: int) -> bytes:
         left, top = round((width - side) / 2), round((height - side) / 2)
         image = image.resize((width, height), Image.Resampling.BICUBIC)
         image = image.crop((left, top, left + side, top + side))
-    image.save(buffer := io.BytesIO(), "PPM")
+    buffer = io.BytesIO()
+    image.save(buffer, "PPM")
     return buffer.getvalue()
 
 

@@ -10,8 +10,8 @@ from fedduet.core.errors import Diverged
 from fedduet.core.seeds import derive
 from fedduet.data.partition import apportion
 from fedduet.data.stream import Classes, Task
-from fedduet.evaluation.counts import Counts, Protocol
 from fedduet.evaluation.tallies import Inspection, Retrieval, Scores
+from fedduet.federation.counts import Counts, Protocol
 from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
 from fedduet.federation.method import Predictor
 from fedduet.federation.predictors import ClientPredictor
@@ -96,7 +96,8 @@ class Evaluator:
         self.counts = Counts()
         for task in tasks:
             rows, origins = self._stream(task)
-            self._count(task, shares := self.shares[:, rows], origins, np.zeros_like(shares))
+            shares = self.shares[:, rows]
+            self._count(task, shares, origins, np.zeros_like(shares))
 
     def _count(
         self, task: Task, shares: np.ndarray, origins: np.ndarray, correct: np.ndarray

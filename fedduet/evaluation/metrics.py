@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedduet.evaluation.counts import Count, Counts
+from fedduet.federation.counts import Count, Counts
 
 
 class Accuracy:
@@ -17,7 +17,8 @@ class Accuracy:
     """
 
     def __init__(self, counts: Iterable[Count], pooled: bool = True) -> None:
-        step, _, _, right, scored = (counts := Counts(counts)).array.T
+        counts = Counts(counts)
+        step, _, _, right, scored = counts.array.T
         rows = accuracy_by(counts, "task").tolist()
         self.matrix: list[list[float]] = [row[: i + 1] for i, row in enumerate(rows)]
         together = (100 * np.bincount(step, right) / np.bincount(step, scored)).tolist()
@@ -69,7 +70,8 @@ def recall(ranks: np.ndarray, k: int) -> float:
 
 def similarities(sums: Mapping[str, np.ndarray]) -> tuple[float, float]:
     """Eq. 12's two terms, as means over the clients: of matched pairs, and of all other pairs."""
-    paired = (sizes := sums["image_to_text"].sum(axis=1)) > 1
+    sizes = sums["image_to_text"].sum(axis=1)
+    paired = sizes > 1
     n, matched = sizes[paired], sums["matched_sum"][paired]
     return _mean(matched / n), _mean((all_pairs(sums)[paired] - matched) / (n * (n - 1)))
 

@@ -70,7 +70,8 @@ class Examples:
     def frozen(self, name: str) -> Tensor:
         """One of `Backbone.frozen_features` for all the images, uncropped: [N, ...]."""
         if name not in self._frozen:
-            values = self.images.features(name)[self.rows]
+            # Counted from the end, since a cache of the test images alone has only the last rows.
+            values = self.images.features(name)[self.rows - len(self.images.store)]
             self._frozen[name] = torch.from_numpy(values).to(self.device)
         return self._frozen[name]
 

@@ -199,12 +199,14 @@ class Federation:
             if client in worked:
                 continue
             with turn("send", client) as now:
-                check_message(self.method, sent := exchange.send(self.server, now), "a download")
+                sent = exchange.send(self.server, now)
+                check_message(self.method, sent, "a download")
                 message = self._links[client].down(sent)
             held = reset_peak_memory(self.device) - shards[client].held_bytes()
             with turn("work", client) as now:
                 reply = exchange.work(self.clients[client], message, shards[client], now)
-            self.peak_memory = max(self.peak_memory, peak := peak_memory(self.device))
+            peak = peak_memory(self.device)
+            self.peak_memory = max(self.peak_memory, peak)
             added.append(peak - held - shards[client].held_bytes())
             check_message(self.method, reply, "an upload")
             uploads.add(client, self._links[client].up(reply))

@@ -102,6 +102,12 @@ class Method(Generic[S]):
                 "`rounds = 1`, or its Settings a field `rounds`, as TrainSettings has."
             )
 
+    @classmethod
+    def has_exchanges(cls) -> bool:
+        """Whether clients do any work before they predict."""
+        hooks = ("train", "phases", "opening", "closing")
+        return any(getattr(cls, hook) is not getattr(Method, hook) for hook in hooks)
+
     def start(self) -> State:
         """Server: its first state. A client's first state is empty."""
         return {}

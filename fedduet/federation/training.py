@@ -66,7 +66,8 @@ def fit(
             sums = {name: sums.get(name, 0) + t.detach() * len(batch) for name, t in terms.items()}
             step, seen = step + 1, seen + len(batch)
     means = {name: float(total) / seen for name, total in sums.items()}
-    if not math.isfinite(total := sum(means.values())):
+    total = sum(means.values())
+    if not math.isfinite(total):
         raise Diverged(
             f"training diverged in task {turn.task.index + 1}, round {turn.round + 1}, on client "
             f"{turn.client}: the losses are {means}. Lower the method's lr under `settings`."

@@ -32,6 +32,7 @@ class Uploads:
 def _mapped(message: Message) -> Message:
     apart = {n: v.clone(memory_format=torch.contiguous_format) for n, v in message.items()}
     with tempfile.TemporaryDirectory() as folder:  # the mapping outlives the file's name
-        safetensors.torch.save_file(apart, path := Path(folder, "upload"))
+        path = Path(folder, "upload")
+        safetensors.torch.save_file(apart, path)
         mapped = safetensors.torch.load_file(path)
     return MappingProxyType({name: mapped[name] for name in message})

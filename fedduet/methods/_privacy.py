@@ -15,7 +15,8 @@ def gaussian_sigma(epsilon: float, delta: float) -> float:
     """The least deviation that makes a statistic of L2 sensitivity 1 (ε, δ)-private."""
 
     def excess(log_sigma: float) -> float:
-        a, b = 0.5 / (sigma := math.exp(log_sigma)), epsilon * sigma
+        sigma = math.exp(log_sigma)
+        a, b = 0.5 / sigma, epsilon * sigma
         return ndtr(a - b) - math.exp(epsilon + log_ndtr(-a - b)) - delta
 
     return math.exp(brentq(excess, -30, 60, xtol=1e-12) + 1e-11)

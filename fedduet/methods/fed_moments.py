@@ -80,7 +80,7 @@ class FedMoments(Method[Settings]):
     def sigma(self, statistic: str, turn: Turn) -> float:
         if self.settings.epsilon is None:
             return 0
-        left = 1 - sum(OPENING_SHARES.values()) * (turn.task.index == 0)
+        left = 1 - sum(OPENING_SHARES.values()) if turn.task.index == 0 else 1
         share = OPENING_SHARES.get(statistic) or left * SHARES[statistic]
         return gaussian_sigma(self.settings.epsilon, self.settings.delta) / share**0.5
 

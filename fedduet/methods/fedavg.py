@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from fedduet.backbone.clip import Backbone, Names
+from fedduet.backbone.clip import Backbone
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
@@ -66,11 +66,8 @@ class Towers(nn.Module):
         text = self.texts(classes)
         return Prediction(self.backbone.logits(image, text), image, text)
 
-    def forward(self, pixels: Tensor, classes: Classes | Names) -> Tensor:
-        backbone, image = self.backbone, self.backbone.image(pixels)
-        if isinstance(classes, Names):  # they are tokenised already, so no template applies
-            return backbone.logits(image, backbone.text(backbone.words(WORDS), classes))
-        return self.classify(image, classes).logits
+    def forward(self, pixels: Tensor, classes: Classes) -> Tensor:
+        return self.classify(self.backbone.image(pixels), classes).logits
 
 
 class LinearHead(nn.Module):

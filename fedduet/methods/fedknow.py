@@ -147,7 +147,8 @@ class FedKNOW(Generating[Settings]):
         fit(parameters, lambda b: self.losses(b, task), shard, turn, self.settings, adjust=hook)
         if conflicts:
             turn.notes["projected_share"] = float(torch.stack(conflicts).float().mean())
-        client.update(under("local", weights := snapshot(self.generator)))
+        weights = snapshot(self.generator)
+        client.update(under("local", weights))
         return weights
 
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:

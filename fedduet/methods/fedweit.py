@@ -138,9 +138,13 @@ class FedWeIT(Generating[Settings]):
         self.load(client, message)
         settings = self.settings
         memory = [
-            (layer, client[f"anchor/{n}"].to(self.device), importance.to(self.device))
+            (
+                layer,
+                client[f"anchor/{n}"].to(self.device),
+                client[f"importance/{n}"].to(self.device),
+            )
             for n, layer in self.layers.items()
-            if (importance := client.get(f"importance/{n}")) is not None
+            if f"importance/{n}" in client
         ]
         decayed = [p for layer in self.layers.values() for p in (layer.sparse, layer.mask)]
         if turn.task.index == 0:

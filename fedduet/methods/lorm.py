@@ -107,8 +107,9 @@ class Lorm(Method[Settings]):
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         restore(self.tuning, within("lora", message))
         due, attached = "BA"[turn.round % 2], self.tuning.attached
-        named = self.tuning.named_parameters()
-        factors = {name: p for name, p in named if p.requires_grad_(name[-1] == due).requires_grad}
+        factors = {name: p for name, p in self.tuning.named_parameters() if name.endswith(due)}
+        for name, parameter in self.tuning.named_parameters():
+            parameter.requires_grad_(name in factors)
         head = {
             n: v.to(self.device, copy=True).requires_grad_()
             for n, v in within("head", message).items()

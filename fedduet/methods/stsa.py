@@ -111,7 +111,8 @@ class Stsa(Method[Settings]):
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         if turn.task.index:
             return {}
-        restore(model := self.model.train(), within("model", message))
+        model = self.model.train()
+        restore(model, within("model", message))
         rows = torch.tensor(turn.task.classes, device=self.device)
 
         def losses(batch: Batch) -> Losses:

@@ -1,13 +1,13 @@
 """The paper's claims, each as inequalities between cells."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from fedduet.paper.cells import Cell
+from fedduet.paper.frame import Row, grouped, rows
 from fedduet.paper.verdicts import Check
 from fedduet.plugins.registry import FULL_TUNING
 
@@ -18,103 +18,97 @@ LIKENESS = 1
 class Claim(NamedTuple):
     text: str
     target: str
-    checks: Callable[[Sequence[Cell]], Iterator[Check]]
+    checks: Callable[[pd.DataFrame], Iterator[Check]]
 
 
-def _gap(a: Cell | None, b: Cell | None) -> np.ndarray:
+def _gap(a: Row | None, b: Row | None) -> np.ndarray:
     """By how much `a` is better than `b` at each seed."""
     if a is None or b is None or a.missing or b.missing:
         return np.empty(0)
-    return a.metric.better * np.subtract(a.values, b.values)
+    return a.better * np.subtract(a.by_seed, b.by_seed)
 
 
-def _columns(cells: Sequence[Cell], metrics: Sequence[str]) -> dict[str, list[Cell]]:
+def _columns(cells: pd.DataFrame, metrics: Sequence[str]) -> dict[str, list[Row]]:
     """The cells of these metrics, grouped by all but their arm. References are no rivals."""
-    columns = defaultdict(list)
-    for cell in cells:
-        if cell.spec.key.metric in metrics and not cell.spec.reference:
-            axes = ("dataset", "partition", "tasks", "group", "step", "metric")
-            place = ", ".join(dict.fromkeys(filter(None, map(cell.spec.labels.get, axes))))
-            columns[place].append(cell)
-    return columns
+    rivals = cells[cells["metric"].isin(metrics) & ~cells["reference"]]
+    columns = grouped(rivals, "dataset", "partition", "tasks", "group", "step", "metric")
+    return {place: rows(column) for place, column in columns.items()}
 
 
-def leads(*metrics: str) -> Callable[[Sequence[Cell]], Iterator[Check]]:
+def leads(*metrics: str) -> Callable[[pd.DataFrame], Iterator[Check]]:
     """The paper's own arm beats all others in every column."""
 
-    def checks(cells: Sequence[Cell]) -> Iterator[Check]:
+    def checks(cells: pd.DataFrame) -> Iterator[Check]:
         for place, column in _columns(cells, metrics).items():
-            ours = next((cell for cell in column if cell.spec.arm.ours), None)
+            ours = next((cell for cell in column if cell.papers_choice), None)
             for rival in column:
                 if rival is not ours:
-                    yield Check(
-                        f"{place}: against {rival.spec.arm.label}", _gap(ours, rival).tolist()
-                    )
+                    yield Check(f"{place}: against {rival.arm.label}", _gap(ours, rival).tolist())
 
     return checks
 
 
-def beats(*pairs: tuple[str, str], slack: float = 0) -> Callable[[Sequence[Cell]], Iterator[Check]]:
+def beats(*pairs: tuple[str, str], slack: float = 0) -> Callable[[pd.DataFrame], Iterator[Check]]:
     """In each pair of variants, the first has the higher accuracy, or at most `slack` less."""
 
-    def checks(cells: Sequence[Cell]) -> Iterator[Check]:
+    def checks(cells: pd.DataFrame) -> Iterator[Check]:
         for place, column in _columns(cells, ("avg_acc", "last_acc")).items():
-            arms = {cell.spec.arm.variant: cell for cell in column}
+            arms = {cell.arm.variant: cell for cell in column}
             for a, b in pairs:
-                text = f"{place}: {a} against {b}" + f", less {slack:g}" * bool(slack)
+                text = f"{place}: {a} against {b}"
+                if slack:
+                    text += f", less {slack:g}"
                 yield Check(text, (_gap(arms.get(a), arms.get(b)) + slack).tolist())
 
     return checks
 
 
 def loses_to_skew(
-    method: str, least: float | None, most: float, cells: Sequence[Cell]
+    method: str, least: float | None, most: float, cells: pd.DataFrame
 ) -> Iterator[Check]:
     """Avg from IID to β=0.1 in the table's first setting, where the paper's figures come from."""
-    first = cells[0].spec
-    wanted = (first.key.dataset, first.key.tasks, method, "avg_acc")
+    first = rows(cells)[0]
+    wanted = (first.dataset, first.tasks, method, "avg_acc")
     by_partition = {
-        key.partition: cell
-        for cell in cells
-        if ((key := cell.spec.key).dataset, key.tasks, key.method, key.metric) == wanted
-        and (cell.spec.arm.ours or not key.variant)
+        cell.partition: cell
+        for cell in rows(cells)
+        if (cell.dataset, cell.tasks, cell.method, cell.metric) == wanted
+        and (cell.papers_choice or not cell.variant)
     }
-    loss, place = (
-        _gap(by_partition.get("iid"), by_partition.get("beta0.1")),
-        f"{first.labels['dataset']}, {first.labels['tasks']}",
-    )
+    loss = _gap(by_partition.get("iid"), by_partition.get("beta0.1"))
+    place = f"{first.dataset_label}, {first.tasks_label}"
     yield Check(f"{place}: the loss is under {most:g}", (most - loss).tolist())
     if least is not None:
         yield Check(f"{place}: the loss is over {least:g}", (loss - least).tolist())
 
 
-def sends_less(rivals: Sequence[str], factor: float, cells: Sequence[Cell]) -> Iterator[Check]:
+def sends_less(rivals: Sequence[str], factor: float, cells: pd.DataFrame) -> Iterator[Check]:
     """The margin is in orders of magnitude beyond `factor`."""
     for place, column in _columns(cells, ("traffic_mb",)).items():
-        ours = next((cell for cell in column if cell.spec.arm.ours), None)
-        by_row = {cell.spec.arm.row: cell for cell in column}
+        ours = next((cell for cell in column if cell.papers_choice), None)
+        by_row = {cell.arm.row: cell for cell in column}
         for name in rivals:
             margins, rival = [], by_row.get(name)
             if ours and rival and not ours.missing and not rival.missing:
-                margins = np.log10(np.divide(rival.values, ours.values) / factor).tolist()
+                margins = np.log10(np.divide(rival.by_seed, ours.by_seed) / factor).tolist()
             yield Check(f"{place}: {factor:g} times less than {name}", margins)
 
 
-def resists_inversion(cells: Sequence[Cell]) -> Iterator[Check]:
+def resists_inversion(cells: pd.DataFrame) -> Iterator[Check]:
     """At the attack's last step. An attack that fails on a single image gives no verdict."""
     gains = {
-        (cell.spec.labels["dataset"], cell.spec.labels["across"]): cell
-        for cell in cells
-        if cell.spec.key.metric == "psnr_gain" and cell.spec.key.variant.startswith("sigma=0;")
+        (cell.labels["dataset"], cell.labels["across"]): cell
+        for cell in rows(cells)
+        if cell.key.metric == "psnr_gain" and cell.key.variant.startswith("sigma=0;")
     }
     for (dataset, batch), cell in gains.items():
         if batch != "Batch of 1":
             control_works = gains[dataset, "Batch of 1"].value > LIKENESS
-            margins = [LIKENESS - gain for gain in cell.values] if control_works else []
+            margins = [LIKENESS - gain for gain in cell.by_seed] if control_works else []
             yield Check(f"{dataset}, {batch}, where the control's gain is over {LIKENESS}", margins)
 
 
-def _ablation(*pairs: tuple[str, str]) -> Callable[[Sequence[Cell]], Iterator[Check]]:
+def _ablation(*pairs: tuple[str, str]) -> Callable[[pd.DataFrame], Iterator[Check]]:
     return beats(*((f"ablation={a}", f"ablation={b}") for a, b in pairs))
 
 

@@ -6,31 +6,34 @@ import tempfile
 from pathlib import Path
 
 from fedduet.core.errors import UserError
-from fedduet.paper.caption import backbone_name, caption_for_latex
+from fedduet.paper import caption, tables
 from fedduet.paper.figures.render import draw, saved
+from fedduet.paper.frame import numbers
 from fedduet.paper.latex import template
 from fedduet.paper.measures import Results
-from fedduet.paper.output import Output
-from fedduet.paper.tables import as_latex
+from fedduet.paper.request import Request
 from fedduet.paper.targets import title
 
 
-def write(output: Output, results: Results) -> list[bytes]:
+def write(request: Request, results: Results) -> list[bytes]:
     if not shutil.which("pdflatex"):
         raise UserError("paper.pdf needs pdflatex (Debian: texlive-latex-recommended).")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         items: list[dict[str, object]] = []
-        for i, section in enumerate(output.sections, start=1):
-            if section.target.drawing:
-                (folder / f"{i}.pdf").write_bytes(saved(draw(section, results).figure, "pdf"))
-                caption, _ = caption_for_latex(section, results)
-                items.append({"title": title(section.name), "caption": caption})
+        for i, section in enumerate(request.sections, start=1):
+            cells = numbers(section, results)
+            if section.drawing:
+                figure = draw(section, cells, results).figure
+                (folder / f"{i}.pdf").write_bytes(saved(figure, "pdf"))
+                texts = caption.as_latex(section, caption.describe(section, cells, results))
+                items.append({"title": title(section.name), **texts})
             else:
-                (folder / f"{i}.tex").write_text(as_latex(section, results, output.key), "utf-8")
+                table = tables.as_latex(section, cells, results, request.key)
+                (folder / f"{i}.tex").write_text(table, "utf-8")
                 items.append({"number": section.number, "caption": None})
-        config = output.plan.config
-        facts = {"key": output.key, "preset": config.preset, "backbone": backbone_name(config)}
+        setting = request.setting
+        facts = {"key": request.key, "preset": setting.preset, "backbone": setting.backbone}
         (folder / "paper.tex").write_text(
             template("paper.tex.j2").render(items=items, **facts), "utf-8"
         )

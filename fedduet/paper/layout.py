@@ -1,20 +1,21 @@
-"""Arranging cells into a header, panels and lines of plain text, which a template then sets."""
+"""Pivoting a part's numbers into a header and panels of plain text, which a template then sets."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pandas as pd
 
 from fedduet.core.errors import UserError
-from fedduet.paper.cells import Cell
-from fedduet.paper.significance import mark, tested
+from fedduet.paper.frame import Row, rows
+from fedduet.paper.request import Section
+from fedduet.paper.significance import mark
 from fedduet.paper.targets import Part
 
 DASH = "–"
 Column = tuple[str, ...]
-Row = Mapping[Column, Cell]
+BLANK = {"text": DASH, "best": False, "mark": "", "cell": None}
 
 
 class Heading(NamedTuple):
@@ -24,52 +25,53 @@ class Heading(NamedTuple):
     """The columns that it spans, from 1, the labels' column included."""
 
 
-class Entry(NamedTuple):
-    text: str
-    best: bool = False
-    cell: Cell | None = None
-    mark: str = ""
-
-
-class Line(NamedTuple):
-    label: str
-    entries: list[Entry]
-    ours: bool = False
-
-
-class Panel(NamedTuple):
-    title: str
-    lines: list[Line]
-    below: list[Line]
-    """Reference rows or changes, under a thin rule."""
-
-
 class Layout(NamedTuple):
     title: str
     corner: str
     header: list[list[Heading]]
-    panels: list[Panel]
+    panels: dict[str, list[pd.DataFrame]]
+    """By title, a block of lines, and perhaps one of references or changes below a thin rule.
+    Each entry is a dictionary like BLANK."""
+    ours: set[str]
+    """The lines of the user's method."""
 
 
-def arrange(part: Part, cells: Sequence[Cell]) -> Layout:
-    grids: dict[str, dict[str, dict[Column, Cell]]] = defaultdict(lambda: defaultdict(dict))
-    if any(cell.spec.ours for cell in cells):
-        part, cells = replace(part, spread=True), tested(part, cells)
-    for cell in cells:
-        spec = cell.spec
-        row = grids[spec.panel(part)][spec.labels[part.rows]]
-        if row.setdefault(spec.column(part), cell).spec.job.key != spec.job.key:
-            raise UserError(f"two rows are called {spec.labels[part.rows]!r}. Rename one.")
-    columns = list(dict.fromkeys(cell.spec.column(part) for cell in cells))
+def arrange_all(section: Section, cells: pd.DataFrame) -> list[Layout]:
+    parts = enumerate(part for part, _ in section.parts)
+    return [_arrange(part, cells[cells["part"] == number]) for number, part in parts]
+
+
+def _arrange(part: Part, cells: pd.DataFrame) -> Layout:
+    places = ["panel", "line", "column"]
+    clashing = cells[cells.groupby(places)["path"].transform("nunique") > 1]
+    if len(clashing):
+        raise UserError(f"two rows are called {clashing['line'].iloc[0]!r}. Rename one.")
+    cells = cells.drop_duplicates(places)
+    columns = list(cells["column"].unique())
     compared = []
-    if part.delta and any(cell.spec.arm.ours for cell in cells):
+    if part.delta and any(arm.ours for arm in cells["arm"]):
         compared = columns[-1:] if part.mean else columns
+    paths: list[tuple[str, ...]] = []
+    place = {}
+    for column in columns:
+        place[column] = len(paths)
+        paths += [column, (*column[:-1], "Δ")] if column in compared else [column]
 
-    panels = [_panel(part, title, rows, columns, compared) for title, rows in grids.items()]
-    if part.changes:
-        _add_changes(panels, [list(rows.values()) for rows in grids.values()], columns)
-    paths = [p for c in columns for p in ([c, (*c[:-1], "Δ")] if c in compared else [c])]
-    return Layout(part.title, part.corner, _header(paths), panels)
+    entries = pd.DataFrame(
+        [
+            *_values(part, cells),
+            *_deltas(cells, compared),
+            *(_changes(cells) if part.changes else ()),
+        ],
+        columns=["panel", "below", "line", "column", "is_delta", "entry"],
+    )
+    entries["place"] = [place[column] for column in entries["column"]] + entries["is_delta"]
+    panels = {
+        str(title): [_pivoted(block, len(paths)) for _, block in panel.groupby("below")]
+        for title, panel in entries.groupby("panel", sort=False)
+    }
+    ours = set(cells.loc[cells["ours"], "line"]) if part.rows == "arm" else set()
+    return Layout(part.title, part.corner, _header(paths), panels, ours)
 
 
 def number(value: float, decimals: int, sign: str = "") -> str:
@@ -78,62 +80,53 @@ def number(value: float, decimals: int, sign: str = "") -> str:
     return f"{value:{sign}z,.{decimals}f}".replace("-", "−")
 
 
-def _panel(
-    part: Part, title: str, rows: Mapping[str, Row], columns: list[Column], compared: list[Column]
-) -> Panel:
-    specs = {label: next(iter(row.values())).spec for label, row in rows.items()}
-    rivals = [row for label, row in rows.items() if not specs[label].reference]
-    ours = next((row for label, row in rows.items() if specs[label].arm.ours), {})
-    best = {
-        c: _best([row[c] for row in rivals if c in row]) if part.bold else None for c in columns
-    }
-    panel = Panel(title, [], [])
-    for label, row in rows.items():
-        entries = []
-        for column in columns:
-            entries.append(_entry(row.get(column), best[column], part.spread))
-            if column in compared:
-                entries.append(
-                    Entry(DASH) if row is ours else _difference(row[column], ours[column])
-                )
-        (panel.below if specs[label].reference else panel.lines).append(
-            Line(label, entries, specs[label].ours and part.rows == "arm")
-        )
-    return panel
+def _pivoted(entries: pd.DataFrame, width: int) -> pd.DataFrame:
+    table = entries.set_index(["line", "place"])["entry"].unstack()
+    table = table.reindex(index=entries["line"].unique(), columns=range(width))
+    return table.map(lambda entry: entry if isinstance(entry, dict) else BLANK)
 
 
-def _best(rivals: list[Cell]) -> float | None:
-    """Values that print alike tie. Nobody wins alone, or while a rival is missing."""
-    scores = [_score(cell) for cell in rivals]
-    return max(scores) if scores[1:] and not any(map(math.isnan, scores)) else None
+def _values(part: Part, cells: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Values that print alike tie. Nobody is the best alone, or while a rival is missing."""
+    scores = pd.Series([c.better * round(c.value, c.decimals) for c in rows(cells)], cells.index)
+    rivals = scores[~cells["reference"]].groupby([cells["panel"], cells["column"]])
+    highest = rivals.transform(
+        lambda group: group.max(skipna=False) if len(group) > 1 else math.nan
+    )
+    is_best = scores == highest.reindex(cells.index)
+    spread = part.spread or cells["ours"].any()
+    for cell, best in zip(rows(cells), is_best, strict=True):
+        text = number(cell.value, cell.decimals)
+        if spread and not math.isnan(cell.std):
+            text += f" ± {number(cell.std, cell.decimals)}"
+        entry = {"text": text, "best": best and part.bold, "mark": mark(cell.p, cell.lead)}
+        yield cell.panel, cell.reference, cell.line, cell.column, False, entry | {"cell": cell}
 
 
-def _score(cell: Cell) -> float:
-    return cell.metric.better * round(cell.value, cell.metric.decimals)
+def _deltas(cells: pd.DataFrame, compared: list[Column]) -> Iterator[tuple[Any, ...]]:
+    """Each line's difference from the paper's own choice."""
+    bases = {(cell.panel, cell.column): cell for cell in reversed(rows(cells)) if cell.arm.ours}
+    for cell in rows(cells):
+        base = bases.get((cell.panel, cell.column))
+        if cell.column in compared and base and base.line != cell.line:
+            yield cell.panel, cell.reference, cell.line, cell.column, True, _difference(cell, base)
 
 
-def _entry(cell: Cell | None, best: float | None, spread: bool) -> Entry:
-    if cell is None:
-        return Entry(DASH)
-    text = number(cell.value, cell.metric.decimals)
-    if spread and not math.isnan(cell.std):
-        text += f" ± {number(cell.std, cell.metric.decimals)}"
-    return Entry(text, not cell.spec.reference and _score(cell) == best, cell, mark(cell))
+def _changes(cells: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Each panel's last line less its first, and less the first of the stage before."""
+    before: dict[Column, Row] = {}
+    for _, group in cells.groupby(["panel", "column"], sort=False):
+        first, last = rows(group)[0], rows(group)[-1]
+        if len(group) > 1:
+            yield first.panel, True, "Change", first.column, False, _difference(last, first)
+        if first.labels["stage"] != "stage 1":
+            overall = _difference(last, before[first.column])
+            yield first.panel, True, "Overall change", first.column, False, overall
+        before[first.column] = first
 
 
-def _difference(cell: Cell, base: Cell) -> Entry:
-    return Entry(number(cell.value - base.value, cell.metric.decimals, "+"))
-
-
-def _add_changes(panels: list[Panel], rows: list[list[Row]], columns: list[Column]) -> None:
-    def change(label: str, first: Row, last: Row) -> Line:
-        return Line(label, [_difference(last[column], first[column]) for column in columns])
-
-    for i, (panel, lines) in enumerate(zip(panels, rows, strict=True)):
-        if lines[1:]:
-            panel.below.append(change("Change", lines[0], lines[-1]))
-        if lines[0][columns[0]].spec.labels["stage"] != "stage 1":
-            panel.below.append(change("Overall change", rows[i - 1][0], lines[-1]))
+def _difference(cell: Row, base: Row) -> dict[str, Any]:
+    return BLANK | {"text": number(cell.value - base.value, cell.decimals, "+")}
 
 
 def _header(paths: list[Column]) -> list[list[Heading]]:

@@ -1,7 +1,7 @@
 """The metrics by name, and the stored results that they read."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
 from math import nan
 from pathlib import Path
 from statistics import fmean
@@ -9,22 +9,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedduet.core.job import Job
-from fedduet.data import store
+from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import Accuracy, likeness, recall, similarities
-from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
+from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
+from fedduet.runs.jobs import Run
 
 
 class Stored:
     """One job's output, read when it is first asked for."""
 
-    def __init__(self, job: Any, path: Path) -> None:
-        self.job, self.path = job, path
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     @cached_property
     def record(self) -> Record:
         return Record.read(self.path)
+
+    @cached_property
+    def job(self) -> Run:
+        return Run.from_record(self.record.run)
 
     @cached_property
     def accuracy(self) -> Accuracy:
@@ -52,12 +56,13 @@ class Stored:
         task = len(self.accuracy.steps) - 1 if at is None else at
         return f"{at}/" if isinstance(at, str) else f"task/{task}/"
 
-    def attack(self, at: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        """The picture of an (attack, step), and the images behind its summary."""
+    def attack(self, at: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The picture at (attack, step, batch size), and the images behind its summary."""
         arrays = inversion.FORMAT.read_arrays(self.path)
-        return arrays["pictures"][at], arrays["originals"][: self.job.attacks[at[0]][0]]
+        attack, step, batch = at
+        return arrays["pictures"][attack, step], arrays["originals"][:batch]
 
-    def gain(self, at: tuple[int, int]) -> float:
+    def gain(self, at: Sequence[int]) -> float:
         """A picture's PSNR, less its mean PSNR against batches of other images."""
         picture, originals = self.attack(at)
         strangers, size = inversion.FORMAT.read_arrays(self.path)["strangers"], len(originals)
@@ -66,7 +71,7 @@ class Stored:
         return likeness(picture, originals, "psnr") - fmean(chance) if chance else nan
 
     def sizes(self, part: int | None) -> dict[str, Any]:
-        manifest = store.FORMAT.read_json(self.path)
+        manifest = sizes.FORMAT.read_json(self.path)
         return manifest if part is None else manifest["parts"][part]
 
 
@@ -74,19 +79,14 @@ class Results:
     """A results folder. Unless it is read as `partial`, a missing output is an error."""
 
     def __init__(self, folder: Path, partial: bool = False) -> None:
-        self.folder, self.partial = folder, partial
-        self._stored: dict[str, Stored] = {}
-        self._finished: dict[str, bool] = {}  # asked once, since runs may finish meanwhile
+        self.partial = partial
+        self.read = cache(lambda path: Stored(folder / path))
+        # Each file is looked for once, since runs may finish meanwhile.
+        self.has = cache(lambda path: not partial or (folder / path).exists())
 
-    def read(self, job: Job) -> Stored:
-        if job.key not in self._stored:
-            self._stored[job.key] = Stored(job, job.output(self.folder))
-        return self._stored[job.key]
-
-    def get(self, job: Job) -> Stored | None:
-        if self.partial and job.key not in self._finished:
-            self._finished[job.key] = job.output(self.folder).exists()
-        return self.read(job) if self._finished.get(job.key, True) else None
+    def runs(self, paths: Iterable[str]) -> list[Stored]:
+        """The finished runs among these outputs."""
+        return [self.read(path) for path in paths if path.startswith("runs/") and self.has(path)]
 
 
 class Metric(NamedTuple):

@@ -10,7 +10,7 @@ from fedduet.paper.sweeps import arms
 from fedduet.paper.targets import Arm, Axis, Part, Target
 from fedduet.pipeline.plan import Plan
 
-TAKEN = r"all|report|paper|partial|comparison|claims|benchmark|(table|figure)\d.*"
+TAKEN = r"all|report|paper|tuned|partial|comparison|claims|benchmark|(table|figure)\d.*"
 METRICS = (
     "avg_acc", "last_acc", "forgetting", "stability", "plasticity", "traffic_mb", "memory_mib",
     "retained_acc", "alignment", "i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from fedduet.paper.cell_specs import Key
+from fedduet.paper.request import Key
 
 
 class Printed(NamedTuple):

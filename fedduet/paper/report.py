@@ -6,31 +6,33 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import pandas as pd
 from matplotlib.figure import Figure
 
 from fedduet.data.source import source
-from fedduet.paper.caption import backbone_name, caption
-from fedduet.paper.comparison import Filled, claims_csv, comparison_csv, findings
+from fedduet.paper import caption
+from fedduet.paper.comparison import claims_csv, comparison_csv, findings
 from fedduet.paper.figures.embedding import NoEmbeddings
 from fedduet.paper.figures.partitions import draw_partition
 from fedduet.paper.figures.render import draw, saved
-from fedduet.paper.layout import arrange, number
+from fedduet.paper.frame import numbers
+from fedduet.paper.layout import arrange_all, number
 from fedduet.paper.measures import Results, Stored
-from fedduet.paper.output import Output
 from fedduet.paper.printed import printed
+from fedduet.paper.request import Request, Section
 from fedduet.paper.targets import READINGS, title
 from fedduet.paper.verdicts import VERDICTS
-from fedduet.plugins.registry import row_label
-from fedduet.runs.jobs import Run
+
+LABELS = dict(zip(READINGS, ("Fed-Duet", "Fed-Duet (released code)"), strict=True))
 
 
-def write(output: Output, results: Results) -> list[bytes]:
+def write(request: Request, results: Results) -> list[bytes]:
     """The page, comparison.csv and claims.csv. With partial `results`, gaps are marked."""
-    sections = [Filled(section, results) for section in output.sections]
-    found = findings(sections)
+    measured = [(section, numbers(section, results)) for section in request.sections]
+    found = findings(measured)
     by_reading = {row: [finding for finding in found if finding.reading == row] for row in READINGS}
-    stored = [result for job in output.jobs.values() if (result := results.get(job))]
-    runs = [result for result in stored if isinstance(result.job, Run)]
+    paths = dict.fromkeys(path for section in request.sections for path in section.paths)
+    runs = results.runs(paths)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -39,50 +41,47 @@ def write(output: Output, results: Results) -> list[bytes]:
         lstrip_blocks=True,
     )
     page = environment.get_template("report.html.j2").render(
-        key=output.key,
-        config=output.plan.config,
-        backbone=backbone_name(output.plan.config),
+        key=request.key,
+        setting=request.setting,
         partial=results.partial,
-        planned=sum(isinstance(job, Run) for job in output.jobs.values()),
+        planned=sum(path.startswith("runs/") for path in paths),
         findings=list(zip(*by_reading.values(), strict=True)),
         tallies={
-            row_label(row): Counter(f.verdict for f in row_findings)
-            for row, row_findings in by_reading.items()
+            LABELS[row]: Counter(finding.verdict for finding in of_reading)
+            for row, of_reading in by_reading.items()
         },
         verdicts=VERDICTS[::-1],
-        sections=[_section(filled, results) for filled in sections],
+        sections=[_shown(section, cells, results) for section, cells in measured],
         partitions=_partitions(runs),
         runs=sorted(runs, key=lambda run: run.job.name),
-        finished={run.job.key for run in runs},
         printed=printed,
         number=number,
         title=title,
     )
-    return [page.encode(), comparison_csv(sections), claims_csv(found)]
+    return [page.encode(), comparison_csv(measured), claims_csv(found)]
 
 
-def _section(filled: Filled, results: Results) -> dict[str, Any]:
-    section = filled.section
-    missing = sum(results.get(job) is None for job in section.jobs.values())
-    drawn = bool(section.target.drawing) and not all(cell.missing for cell in filled.cells)
-    keys = [(cell.spec.key, cell.spec.printed_as) for cell in filled.cells]
-    stand_ins = {
-        theirs.dataset for ours, theirs in keys if theirs and theirs.dataset != ours.dataset
-    }
-    text, picture = caption(section, results), None
-    try:
-        picture = _embedded(draw(section, results).figure) if drawn else None
-    except NoEmbeddings as error:
-        text += f" It is not drawn: {error}"
+def _shown(section: Section, cells: pd.DataFrame, results: Results) -> dict[str, Any]:
+    text = caption.as_text(section, caption.describe(section, cells, results))
+    picture, layouts, stand_ins = None, [], set()
+    if not section.drawing:
+        layouts = arrange_all(section, cells)
+        for cell in section.cells:
+            if cell.printed_as and cell.printed_as.dataset != cell.key.dataset:
+                stand_ins.add(cell.printed_as.dataset)
+    elif not cells["missing"].all():
+        try:
+            picture = _embedded(draw(section, cells, results).figure)
+        except NoEmbeddings as error:
+            text += f" It is not drawn: {error}"
     return {
         "name": section.name,
         "caption": text,
-        "comparable": filled.comparable,
-        "missing": missing,
-        "jobs": len(section.jobs),
-        "stand_ins": [source(name).label for name in sorted(stand_ins)]
-        * (not section.target.drawing),
-        "layouts": [] if section.target.drawing else [arrange(*pair) for pair in filled.parts],
+        "comparable": section.comparable,
+        "missing": sum(not results.has(path) for path in section.paths),
+        "jobs": len(section.paths),
+        "stand_ins": [source(name).label for name in sorted(stand_ins)],
+        "layouts": layouts,
         "picture": picture,
     }
 

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from fedduet.core.errors import UserError, unknown
+from fedduet.federation.record import stop_of
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.runs.bundle import RUNS
-from fedduet.runs.record import stop_of
 
 SCORES = ("avg_acc", "last_acc", "forgetting", "retained_acc", "traffic_mb")
 COLUMNS = (
@@ -23,7 +23,7 @@ COLUMNS = (
 def read(results: Path) -> pd.DataFrame:
     if not results.is_dir():
         raise UserError(f"there is no folder {results}.")
-    rows = [_row(Stored(None, path)) for path in sorted(results.glob(RUNS))]
+    rows = [_row(Stored(path)) for path in sorted(results.glob(RUNS))]
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"trained_parameters": "Int64"})
 
 
@@ -48,6 +48,7 @@ def _row(stored: Stored) -> dict[str, Any]:
     record = stored.record
     run, split, used = record.run, record.run["partition"], record.environment
     weights, source = run["weights"].get("whole", run["weights"]), used.get("source", {})
+    backbone = weights.get("source", "demo")
     diverged = "diverged" in record.data
     return {
         **{name: run.get(name) for name in ("method", "settings", "evaluation")},
@@ -57,7 +58,7 @@ def _row(stored: Stored) -> dict[str, Any]:
         **{name: used[name] for name in ("device", "precision")},
         "dataset": run["data"]["name"],
         "partition": split["scheme"],
-        "backbone": weights.get("source", "demo") + ", pruned" * ("whole" in run["weights"]),
+        "backbone": f"{backbone}, pruned" if "whole" in run["weights"] else backbone,
         "seconds": sum(record.seconds.values()),
         "trained_parameters": record.memory.get("trained_parameters"),
         "scored_on": "validation" if run["data"].get("validation") else "test",

@@ -1,15 +1,11 @@
 """Testing the user's method against each rival: paired by seed, with Holm's correction."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from scipy.special import stdtr
-
-from fedduet.paper.cells import Cell
-from fedduet.paper.targets import Part
 
 LEVEL = 0.05
 UNTESTABLE = "§"
@@ -30,36 +26,31 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.maximum.accumulate(scaled).clip(max=1)[np.argsort(order)].tolist()
 
 
-def tested(part: Part, cells: Sequence[Cell]) -> list[Cell]:
-    """The cells, with `p` and `lead` for the rivals. A family is one column of one panel, at one
-    point of a sweep."""
-    families, found = defaultdict(list), list(cells)
-    for i, cell in enumerate(cells):
-        if part.rows == "arm" and not np.isnan(cell.std):
-            spec = cell.spec
-            families[spec.panel(part), spec.column(part), repr(spec.arm.point)].append(i)
-    for family in families.values():
-        if len(ours := [cells[i] for i in family if cells[i].spec.ours]) != 1:
-            continue
-        rivals = [i for i in family if not cells[i].spec.ours]
-        leads = [
-            ours[0].metric.better * np.subtract(ours[0].values, cells[i].values) for i in rivals
-        ]
-        p_values = np.array([paired_p(lead.tolist()) for lead in leads])
-        testable = ~np.isnan(p_values)
-        p_values[testable] = holm(p_values[testable].tolist())
-        for i, lead, p in zip(rivals, leads, p_values.tolist(), strict=True):
-            found[i] = replace(cells[i], p=p, lead=float(lead.mean()))
-    return found
+def tested(cells: pd.DataFrame) -> pd.DataFrame:
+    """The cells, with the adjusted `p` and the mean `lead` of the user's method over each rival.
+
+    A family of tests is one column of one panel, at one point of a sweep.
+    """
+    cells = cells.assign(p=math.nan, lead=math.nan)
+    if not cells["ours"].any():
+        return cells
+    spread = cells[cells["std"].notna() & (cells["line"] == cells["arm_label"])]
+    point = spread["arm"].map(lambda arm: repr(arm.point))
+    for _, family in spread.groupby(["part", "panel", "column", point]):
+        ours, rivals = family[family["ours"]], family[~family["ours"]]
+        if len(ours) == 1 and len(rivals):
+            leads = ours["better"].item() * np.subtract(
+                list(ours["by_seed"]), list(rivals["by_seed"])
+            )
+            p_values = pd.Series([paired_p(lead) for lead in leads], rivals.index).dropna()
+            cells.loc[p_values.index, "p"] = holm(p_values.tolist())
+            cells.loc[rivals.index, "lead"] = leads.mean(axis=1)
+    return cells
 
 
-def is_untestable(cell: Cell) -> bool:
-    return math.isnan(cell.p) and not math.isnan(cell.lead)
-
-
-def mark(cell: Cell) -> str:
-    if is_untestable(cell):
+def mark(p: float, lead: float) -> str:
+    if math.isnan(p) and not math.isnan(lead):
         return UNTESTABLE
-    if cell.p < LEVEL:
-        return "†" if cell.lead > 0 else "‡"
+    if p < LEVEL:
+        return "†" if lead > 0 else "‡"
     return ""

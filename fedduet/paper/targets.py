@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 Axis = Literal["dataset", "partition", "tasks", "arm", "across", "group", "metric", "step"]
 
+PANEL_AXES = ("dataset", "partition", "tasks", "stage")
 REFERENCES = ("zeroshot", "local_only", "fed_ridge", "fed_moments")
 RIVALS = ("stsa", "lorm")
 """Later methods, which have rows only where `methods` names them."""
@@ -74,6 +75,11 @@ class Part:
     spread: bool = False
     changes: bool = False
     """Close each panel with its last row minus its first."""
+
+    def panel(self, labels: Mapping[str, str]) -> str:
+        """The title of the panel that a cell with these labels stands in."""
+        axes = [axis for axis in PANEL_AXES if axis not in (self.rows, *self.columns)]
+        return ", ".join(labels[axis] for axis in axes if labels.get(axis))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from fedduet.core.errors import UserError
 from fedduet.core.seeds import derive
 from fedduet.federation.settings import Between
-from fedduet.paper.cell_specs import usual_rows
+from fedduet.paper.cells import usual_rows
 from fedduet.paper.own_experiments import one_stream
 from fedduet.paper.targets import Arm, Part, Target
 from fedduet.pipeline.plan import Plan

@@ -22,7 +22,8 @@ def with_torch(build: str, cache: Path) -> Path:
     text = pinned.read_text("utf-8")
     text = re.sub(r"(?m)- torch(vision)?==.*$", rf"\g<0>+{build}", text)
     text += f"      - --extra-index-url {TORCH_BUILDS}{build}\n"
-    write_text(path := cache.absolute() / f"environment-{build}.yaml", text)
+    path = cache.absolute() / f"environment-{build}.yaml"
+    write_text(path, text)
     return path
 
 

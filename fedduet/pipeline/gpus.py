@@ -12,8 +12,6 @@ from urllib.parse import quote
 
 from fedduet.core import nvidia
 
-VISIBLE = nvidia.VISIBLE
-
 
 def visible() -> list[str]:
     """The NVIDIA GPUs that this process may use."""
@@ -28,13 +26,15 @@ def claim_gpu() -> Iterator[int]:
     The system frees it however the job ends.
     """
     with ExitStack() as held:
-        yield names.index(_claim(names, held)) if (names := visible()) else 0
+        names = visible()
+        yield names.index(_claim(names, held)) if names else 0
 
 
 def _claim(names: list[str], held: ExitStack) -> str:
     # Each SLURM job numbers its GPUs from 0.
     owner = f"{os.getuid()}-{os.getenv('SLURM_JOB_ID', 'local')}"
-    (folder := Path(tempfile.gettempdir(), f"fedduet-gpus-{owner}")).mkdir(0o700, exist_ok=True)
+    folder = Path(tempfile.gettempdir(), f"fedduet-gpus-{owner}")
+    folder.mkdir(0o700, exist_ok=True)
     locks = {n: held.enter_context((folder / quote(n, safe="")).open("a")) for n in names}
     waiting = False
     while True:

@@ -18,7 +18,7 @@ from fedduet.core.source_code import submodules
 from fedduet.data.content import copy_digest, folder_digest
 from fedduet.data.jobs import Archive, Own
 from fedduet.data.own import Dataset
-from fedduet.data.rows import Reading
+from fedduet.data.rows import DataOptions
 from fedduet.data.source import PACKAGE, source
 from fedduet.data.tars import files_below
 from fedduet.pipeline import revisions
@@ -36,7 +36,7 @@ class LocalFiles:
     def checksum(self, path: Path) -> str:
         return remembered([path], "", lambda: sha256(path))
 
-    def dataset(self, path: Path, reading: Reading | None = None) -> Own:
+    def dataset(self, path: Path, reading: DataOptions | None = None) -> Own:
         def checksum(images: Sequence[Path]) -> str:
             return remembered(images, "all", lambda: sha256_of_all(images))
 
@@ -59,7 +59,8 @@ class LocalFiles:
         for path in records:
             with suppress(ValueError, KeyError, TypeError):  # it is named when a target reads it
                 data = json.loads(path.read_bytes())["run"]["data"]
-                if (earlier := Own(**data["own"])).model_copy(update={"label": own.label}) == own:
+                earlier = Own(**data["own"])
+                if earlier.model_copy(update={"label": own.label}) == own:
                     return data["name"], earlier
         return name, own
 
@@ -115,7 +116,8 @@ class LocalFiles:
         """The copy of `official` under `folder` if there is one, or else its download."""
         if folder is None:
             return official
-        if not (folder := user_path(folder)).is_dir():
+        folder = user_path(folder)
+        if not folder.is_dir():
             raise UserError(f"archives: {folder} is not a folder.")
         copies = {self.checksum(path): path for path in self._listing(folder)[official.name]}
         if not copies:
@@ -183,7 +185,8 @@ def link_store(results: Path, place: Path | None) -> None:
         if link.is_symlink() and not link.exists():
             raise UserError(f"{link} leads to {link.readlink()}, which is gone. Make that folder.")
         return
-    (place := user_path(place).absolute()).mkdir(parents=True, exist_ok=True)
+    place = user_path(place).absolute()
+    place.mkdir(parents=True, exist_ok=True)
     results.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
         link.symlink_to(place, target_is_directory=True)

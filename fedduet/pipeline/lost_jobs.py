@@ -34,7 +34,8 @@ def watch_for_lost_jobs() -> None:
             number = job.external_jobid
             state = "unknown" if states is None else states.get(number)
             # Twice in a row, since a job passes through such states on its way back to the queue.
-            lost, before[number] = state in LOST and before.get(number, "") == state, state
+            lost = state in LOST and before.get(number, "") == state
+            before[number] = state
             if state in LOST:  # the plugin's pauses grow to three minutes
                 settings = executor.workflow.executor_settings
                 pause = settings.init_seconds_before_status_checks

@@ -24,7 +24,7 @@ from fedduet.core.files import user_path
 from fedduet.core.job import Job, with_inputs
 from fedduet.core.names import slug
 from fedduet.core.source_code import ROOT, submodules
-from fedduet.data.jobs import SITES, Data, Own, Partition
+from fedduet.data.jobs import SITES, Data, Own, Partition, Sizes
 from fedduet.data.listing import FILES
 from fedduet.data.rows import dataset_label
 from fedduet.data.source import PACKAGE, Source, source, source_of
@@ -35,7 +35,6 @@ from fedduet.pipeline import revisions
 from fedduet.pipeline.local_files import LocalFiles, link_store
 from fedduet.plugins.own_methods import method_file
 from fedduet.plugins.registry import FULL_TUNING, PEFT, Methods
-from fedduet.runs.first_release import as_stored
 from fedduet.runs.jobs import Run
 
 T = TypeVar("T")
@@ -114,9 +113,10 @@ class Plan:
         return self._varied[name]
 
     def banner(self) -> str:
-        hint = " For the paper's experiments: --config preset=paper, or the SLURM profile."
-        preset, backbone = self.config.preset, self.config.backbone
-        return f"fedduet: preset {preset}, backbone {backbone}." + hint * (preset != "paper")
+        text = f"fedduet: preset {self.config.preset}, backbone {self.config.backbone}."
+        if self.config.preset != "paper":
+            text += " For the paper's experiments: --config preset=paper, or the SLURM profile."
+        return text
 
     def datasets(self, usual: Sequence[str]) -> Sequence[str]:
         """The user's datasets of the same stream as `usual`, else the preset's, else those."""
@@ -195,7 +195,7 @@ class Plan:
                 own=stored,
                 label=own and own.label,
                 found=found,
-                reading=found and self.config.reading(found),
+                reading=found and self.config.options_for(found),
                 archives=() if own else self._files.archives(name, config.archives, config.verify),
                 train_per_class=config.train_per_class,
                 test_per_class=config.test_per_class,
@@ -209,8 +209,14 @@ class Plan:
             self._remember(self._data[name])
         return self._data[name]
 
+    def sizes(self, dataset: str) -> Sizes:
+        job = Sizes(data=self.data(dataset))
+        self._remember(job)
+        return job
+
     def inversion(self, dataset: str, seed: int) -> Inversion:
-        self._remember(job := Inversion(data=self.data(dataset), weights=self.weights, seed=seed))
+        job = Inversion(data=self.data(dataset), weights=self.weights, seed=seed)
+        self._remember(job)
         return job
 
     def run(
@@ -231,7 +237,8 @@ class Plan:
         config, data, origin = self.config, self.data(dataset), self.source(dataset)
         weights = Pruned(whole=self.weights) if pruned else self.weights
         method, settings = row.partition(":")[0], self.settings(row, swept)
-        about, stream = self.methods.declaration(method).about, {}
+        declaration, stream = self.methods.declaration(method), {}
+        about = declaration.about
         if origin.stream == "class":
             stream = {"class_order": config.class_order, "initial_classes": config.initial_classes}
         if origin.class_order:  # a wrong order or too many tasks are refused now
@@ -240,11 +247,12 @@ class Plan:
         if origin.parts and tasks > len(origin.parts):
             raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
         apart = [*row.split(":")[1:], *(f"{name}={value}" for name, value in (swept or {}).items())]
-        apart += (
-            ["pruned"] * pruned
-            + ["first task"] * first_task_only
-            + [f"clients={clients}"] * bool(clients)
-        )
+        if pruned:
+            apart.append("pruned")
+        if first_task_only:
+            apart.append("first task")
+        if clients:
+            apart.append(f"clients={clients}")
         clients = self.sites(dataset) if partition == SITES else clients or config.clients
         if not clients:
             raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
@@ -253,7 +261,9 @@ class Plan:
             "mixed_precision": bool(config.mixed_precision),
             "half_on_cpu": config.mixed_precision == "always",
         }
-        features = Features(data=data, weights=weights, **precision)
+        features = Features(
+            data=data, weights=weights, test_only=not declaration.trains, **precision
+        )
         clusters = settings.anchor_count()
         anchors = Anchors(weights=self.weights, clusters=clusters, seed=seed) if clusters else None
         other = (
@@ -282,9 +292,10 @@ class Plan:
             row=";".join(apart),
             **precision,
         )
-        self._remember(run := as_stored(run, self.results))
+        self._remember(run)
         if first_task_only and not run.stop_after_round:
-            self._remember(run := self._finished_or_longer(run))
+            run = self._finished_or_longer(run)
+            self._remember(run)
         return run
 
     def _finished_or_longer(self, run: Run) -> Run:
@@ -318,7 +329,8 @@ class Plan:
 
     def _declared_file(self, method: str, name: str) -> str:
         module = method_file(method, self.methods.user_code(method))
-        if not (path := module.parent / name).is_file():
+        path = module.parent / name
+        if not path.is_file():
             raise UserError(f"{module} declares the file {name!r}, and there is no {path}.")
         return self._files.checksum(path)
 
@@ -328,7 +340,8 @@ class Plan:
         if entry in known or not ("/" in entry or entry.lower().endswith(FILES) or is_there(entry)):
             source(entry)
             return entry
-        own = self._files.dataset(path := user_path(entry), self.config.reading(path))
+        path = user_path(entry)
+        own = self._files.dataset(path, self.config.options_for(path))
         if (name := slug(own.label)) in known:
             name = f"own_{name}"
         if name in self._own:
@@ -346,10 +359,14 @@ class Plan:
             raise UserError(f"this plans over {MOST_RUNS} runs: list fewer seeds or partitions.")
 
     def _check_backbone(self) -> None:
-        name, _, tag = (backbone := self.weights.source).partition(":")
+        backbone = self.weights.source
+        name, _, tag = backbone.partition(":")
         known = name in ("demo", "hf-hub", "local-dir") or backbone == Config().backbone
         if not (known or self.weights.output(self.results).exists()):
-            _check_tag(name, *[tag] * (Path(tag).suffix not in CHECKPOINTS))
+            if Path(tag).suffix in CHECKPOINTS:
+                _check_tag(name)
+            else:
+                _check_tag(name, tag)
 
 
 @cache

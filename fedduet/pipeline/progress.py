@@ -30,7 +30,8 @@ class Standing(NamedTuple):
 def standing(output: Path) -> Standing:
     """How far the job that writes `output` has come."""
     try:
-        note = FORMAT.read_json(path) if (path := output.with_name(NAME)).exists() else None
+        path = output.with_name(NAME)
+        note = FORMAT.read_json(path) if path.exists() else None
     except Damaged:
         note = None
     if output.exists():
@@ -65,11 +66,6 @@ class Attempt(logging.Handler):
         self._seconds_left: float | None = None
         self._ended = threading.Event()
         self._pulse = threading.Thread(target=self._beat, daemon=True)
-
-    @property
-    def advanced(self) -> bool:
-        """Whether this attempt has done work that the next would not repeat."""
-        return self._done > 0
 
     def emit(self, record: logging.LogRecord) -> None:
         """The pace counts from the first report, since a resumed job starts part of the way."""

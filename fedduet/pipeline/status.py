@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fedduet.core.job import Job, with_inputs
+from fedduet.federation.record import IMPORTED, Record
 from fedduet.pipeline.cost.work import NOMINAL, duration
 from fedduet.pipeline.progress import Standing, standing
+from fedduet.runs.damage import damaged
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import IMPORTED, Record
-from fedduet.runs.repair import damaged
 
 STATES = ("finished", "running", "failed", "pending")
 

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedduet.core.errors import Stopped, UserError
@@ -20,6 +20,15 @@ class OutOfTime(Stopped):
     pass
 
 
+class _Progress(logging.Handler):
+    """A job reports how far it is, as `done` in a log record, when it has work to resume from."""
+
+    seen = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.seen = self.seen or getattr(record, "done", 0) > 0
+
+
 def seconds(text: str) -> int:
     """Of SLURM's [[DAYS-]HOURS:]MINUTES:SECONDS."""
     parts = reversed(text.replace("-", ":").split(":"))
@@ -27,9 +36,9 @@ def seconds(text: str) -> int:
 
 
 @contextmanager
-def requeued_in_time(advanced: Callable[[], bool]) -> Iterator[None]:
-    """A job that has not `advanced` would repeat itself for ever, so it runs into the limit, unless
-    others in its group have used most of the time."""
+def requeued_in_time() -> Iterator[None]:
+    """A job that has saved no progress would repeat itself for ever, so it runs into the limit,
+    unless others in its group have used most of the time."""
     job = os.environ["SLURM_JOB_ID"]
     asked = _slurm("squeue", "--noheader", f"--jobs={job}", "--format=%l %L")
     try:
@@ -38,10 +47,11 @@ def requeued_in_time(advanced: Callable[[], bool]) -> Iterator[None]:
         log.info("SLURM names no time limit: %s", (asked.stdout + asked.stderr).strip())
         yield
         return
-    margin = min(MARGIN, limit / 4)
+    margin, progress = min(MARGIN, limit / 4), _Progress()
+    logging.getLogger("fedduet").addHandler(progress)
 
     def stop(*_: object) -> None:
-        if advanced() or (limit > 4 * MARGIN and left < limit / 2):
+        if progress.seen or (limit > 4 * MARGIN and left < limit / 2):
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise OutOfTime("it has reached the time limit, and goes on in a new job.")
 
@@ -51,11 +61,13 @@ def requeued_in_time(advanced: Callable[[], bool]) -> Iterator[None]:
         yield
     except OutOfTime as error:
         log.info("fedduet: %s", error)
-        if (done := _slurm("scontrol", "requeue", job)).returncode:
+        done = _slurm("scontrol", "requeue", job)
+        if done.returncode:
             raise UserError(f"SLURM refuses to queue the job again: {done.stderr}") from None
         time.sleep(margin)  # SLURM ends it
         raise
     finally:
+        logging.getLogger("fedduet").removeHandler(progress)
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 

@@ -13,7 +13,7 @@ from fedduet.runs.jobs import Run
 
 REBUILT = (
     "store/archives/*", "store/images/*/*", "store/partitions/*", "store/backbones/*",
-    "store/pretrained/*", "store/pruned/*", "store/features/*", "store/anchors/*",
+    "store/pretrained/*", "store/pruned/*", "store/features/*", "store/anchors/*", "sizes/*",
 )  # fmt: skip
 TRAINED = ("runs/*/*/*", "inversions/*", "store/stopped/*")
 """Saved models are not among them: no target names one, so none can be called unused."""

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 import pydantic
@@ -33,6 +34,8 @@ from fedduet.plugins.own_methods import import_method, method_file
 class Declaration:
     about: About
     settings: type[MethodSettings]
+    trains: bool
+    """Whether any client ever sees a training image."""
 
 
 def declared(method: str, code: UserCode, others: Mapping[str, UserCode]) -> Declaration:
@@ -49,7 +52,8 @@ def declared(method: str, code: UserCode, others: Mapping[str, UserCode]) -> Dec
             # Without a cache, as under a read-only home, planning is only slower.
             with suppress(OSError), atomic(_cache_file(name, missing[name])) as scratch:
                 scratch.write_bytes(reply)
-    if isinstance(reply := replies[method], str):
+    reply = replies[method]
+    if isinstance(reply, str):
         raise UserError(reply)
     return pickle.loads(reply)[0]
 
@@ -72,9 +76,11 @@ def _imported(method: str, code: UserCode) -> Declaration:
             f"{path} must define ABOUT (an About), Settings (a subclass of MethodSettings) and "
             "METHOD: see docs/adding-a-method.md."
         )
-    if hasattr(module.METHOD, "check_rounds"):
-        module.METHOD.check_rounds(settings)
-    return Declaration(about, settings)
+    if not (isinstance(module.METHOD, type) and hasattr(module.METHOD, "has_exchanges")):
+        raise UserError(f"{path}: METHOD must be a subclass of Method.")
+    kind: Any = module.METHOD
+    kind.check_rounds(settings)
+    return Declaration(about, settings, kind.has_exchanges())
 
 
 def _cache_file(method: str, code: UserCode) -> Path:

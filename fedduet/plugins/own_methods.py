@@ -11,7 +11,6 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from fedduet.aliases import present_modules
 from fedduet.core.errors import UserError
 from fedduet.core.files import user_path
 from fedduet.core.identity import UserCode, UserModule
@@ -19,6 +18,7 @@ from fedduet.core.names import slug
 from fedduet.core.source_code import (
     METHODS,
     imported_names,
+    is_keyed,
     locate,
     module_file,
     parse_file,
@@ -88,7 +88,7 @@ def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
         tree = parse_file(path)
         parts = [name.split(".") for name in imported_names(tree, package)]
         named = {package, *(".".join(p[: n + 1]) for p in parts for n in range(len(p)))} - {""}
-        shipped = sorted({now for name in named for now in present_modules(name) if locate(now)})
+        shipped = sorted(filter(is_keyed, named))
         code[module] = UserModule(path=path, hash=source_hash(tree), imports=tuple(shipped))
         pending |= {name: file for name in named - set(code) if (file := find(name))}
     return dict(sorted(code.items()))
@@ -96,8 +96,12 @@ def read_user_code(method: str, files: Mapping[str, Path]) -> UserCode:
 
 def reread_user_code(method: str, code: UserCode) -> UserCode:
     """As its files are now."""
-    files = [module.path for name, module in code.items() if name.rpartition(".")[0] == METHODS]
-    return read_user_code(method, method_files(files)) if code else {}
+    return read_user_code(method, method_files(method_paths(code))) if code else {}
+
+
+def method_paths(code: UserCode) -> list[Path]:
+    """The files of the methods among these modules."""
+    return [module.path for name, module in code.items() if name.rpartition(".")[0] == METHODS]
 
 
 def import_method(method: str, code: UserCode | None = None) -> ModuleType:
@@ -121,14 +125,6 @@ def forget_user_code(code: UserCode) -> None:
         package, _, leaf = module.rpartition(".")
         if package in sys.modules:
             vars(sys.modules[package]).pop(leaf, None)
-
-
-def mount(paths: Iterable[Path]) -> list[str]:
-    """Import these files as modules of `fedduet.methods`. Returns their methods' names."""
-    files = method_files(paths)
-    for method in files:
-        import_method(method, read_user_code(method, files))
-    return list(files)
 
 
 class _Finder:

@@ -43,7 +43,9 @@ class Methods:
         about = self.declaration(method).about
         others = (name for name in self.names if name != method) if method in self.files else ()
         shared = any(self._has_label(name, about.label) for name in others)
-        notes = [method] * shared + [about.variant_labels.get(variant, variant)] * bool(variant)
+        notes = [method] if shared else []
+        if variant:
+            notes.append(about.variant_labels.get(variant, variant))
         return about.label + (f" ({', '.join(notes)})" if notes else "")
 
     def _has_label(self, method: str, label: str) -> bool:
@@ -64,8 +66,3 @@ def declaration(method: str) -> Declaration:
     if method not in method_names():
         raise UserError(unknown("method", method, method_names()))
     return declared(method, {}, {name: {} for name in method_names()})
-
-
-def row_label(row: str) -> str:
-    """Of a built-in method."""
-    return Methods().label(row)

@@ -13,17 +13,19 @@ import numpy as np
 from fedduet.core.errors import Damaged, UserError
 from fedduet.core.files import SCRATCH, Format, atomic, remove_scratch, sha256, write_text
 from fedduet.core.job import Job
+from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import accuracies, all_pairs
+from fedduet.federation.record import ARRAYS, EMBEDDINGS, FORMAT, IMPORTED, Record
 from fedduet.plugins.registry import Methods
+from fedduet.runs.damage import damaged
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import ARRAYS, EMBEDDINGS, FORMAT, IMPORTED, Record
-from fedduet.runs.repair import damaged
 
 log = logging.getLogger(__name__)
 BUNDLE = Format("fedduet-bundle", 1)
 MARK = "bundle.json"
-RUNS, INVERSIONS = "runs/*/*/*/record.json", "inversions/*/pictures.npz"
+RECORD = "record.json"
+RUNS = f"runs/*/*/*/{RECORD}"
 
 
 class Moved(NamedTuple):
@@ -36,14 +38,14 @@ class Moved(NamedTuple):
 def export(
     jobs: Iterable[Job], results: Path, bundle: Path, embedded: Collection[str] = ()
 ) -> Moved:
-    """Add the finished runs and inversions among `jobs` to a bundle, or start one.
+    """Add the finished results among `jobs` to a bundle, or start one.
 
     Only the runs whose keys are in `embedded` keep their test embeddings, which take 2 MB each.
     """
     others = set(bundle.glob("*")) - set(bundle.glob(SCRATCH))
     if others and not (bundle / MARK).exists():
         raise UserError(f"{bundle} holds other files, and is no bundle. Name a new folder.")
-    wanted = [job for job in jobs if isinstance(job, Run | inversion.Inversion)]
+    wanted = list(jobs)
     done = [job for job in wanted if job.output(results).exists()]
     if not done:
         raise UserError(f"none of these {len(wanted)} runs has finished. Is --config the grid's?")
@@ -82,7 +84,7 @@ def take_in(bundle: Path, results: Path) -> Moved:
         copy = results / path.relative_to(bundle)
         if _is_needed(path, copy, results, with_embeddings=True):
             new += 1
-            if path.suffix == ".json":  # the record comes last, since it marks the run as finished
+            if path.name == RECORD:  # the record comes last, since it marks the run as finished
                 _copy(path.with_name(ARRAYS), copy.with_name(ARRAYS))
                 write_text(copy.with_name(IMPORTED), bundle.resolve().name + "\n")
             _copy(path, copy)
@@ -95,7 +97,7 @@ def outdated(bundle: Path, methods: Methods) -> list[Path]:
     def current(record: Record) -> bool:
         try:
             code = methods.user_code(record.run["method"])
-            return Run(**record.run | {"user_code": code}).key == record.key
+            return Run.from_record(record.run | {"user_code": code}).key == record.key
         except (UserError, ValueError):  # of a method or a release that is not here
             return False
 
@@ -103,7 +105,8 @@ def outdated(bundle: Path, methods: Methods) -> list[Path]:
 
 
 def _results_in(folder: Path) -> list[Path]:
-    return [*sorted(folder.glob(RUNS)), *sorted(folder.glob(INVERSIONS))]
+    patterns = (RUNS, "inversions/*/pictures.npz", "sizes/*/sizes.json")
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
 def _is_needed(path: Path, copy: Path, destination: Path, with_embeddings: bool) -> bool:
@@ -116,7 +119,7 @@ def _is_needed(path: Path, copy: Path, destination: Path, with_embeddings: bool)
         kept = copy.replace(copy.with_name(f"{copy.name}.damaged"))
         log.warning("%s It is replaced. Kept: %s", error, kept)
         return True
-    if path.suffix != ".json":
+    if path.name != RECORD:
         return False
     offered, present = Record.read(path), Record.read(copy)
     if offered.counts != present.counts:
@@ -140,9 +143,15 @@ def _has_embeddings(record: Path) -> bool:
 
 
 def _check(path: Path, folder: Path) -> None:
-    if path.suffix != ".json":
+    if path.suffix == ".npz":
         inversion.FORMAT.read_arrays(path)
-        return
+    elif path.name == RECORD:
+        _check_run(path, folder)
+    else:
+        sizes.FORMAT.read_json(path)
+
+
+def _check_run(path: Path, folder: Path) -> None:
     record = Record.read(path)
     with FORMAT.reading(path):
         run, split = record.run, record.run["partition"]

@@ -81,7 +81,7 @@ def read_if_whole(path: Path) -> Checkpoint | None:
         return None
 
 
-class Keeper:
+class Checkpointer:
     """Keeps a run's one checkpoint file, and removes it when the `with` block succeeds.
 
     Full tuning has gigabytes of state, so a checkpoint is written only within `OVERHEAD`. If the

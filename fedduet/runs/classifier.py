@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedduet.backbone.cache import read_features
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device
-from fedduet.backbone.features import read_features, write_features
+from fedduet.backbone.features import write_features
 from fedduet.backbone.jobs import CONFIG
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import METHODS

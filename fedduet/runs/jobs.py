@@ -1,5 +1,6 @@
 """The job that trains and scores one method in one setting with one seed."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,14 @@ from fedduet.backbone.jobs import Anchors, AnyWeights, Features, OnTowers
 from fedduet.core.identity import Unit, UserModule
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data, Partition
-from fedduet.evaluation.counts import Protocol
+from fedduet.federation.counts import Protocol
 
 CHECKPOINT = "checkpoint.npz"
 
 
 class Run(OnTowers):
     builder = "fedduet.runs.train"
-    unkeyed = OnTowers.unkeyed | {"as_before", "row", "known_as", "user_code", "traits"}
+    unkeyed = OnTowers.unkeyed | {"as_before", "row", "user_code", "traits"}
     added = frozenset(
         {
             "template",
@@ -58,16 +59,15 @@ class Run(OnTowers):
     user_code: dict[str, UserModule] = Field({})
     traits: tuple[str, ...] = ()
     """The flags in the method's `About` that are set, for estimates of cost."""
-    known_as: str | None = None
-    """The identity under which an earlier release stored it."""
+
+    @classmethod
+    def from_record(cls, stored: Mapping[str, Any]) -> "Run":
+        """From a record's `run`, which in version 2 has one field that is no longer used."""
+        return cls(**{name: value for name, value in stored.items() if name != "known_as"})
 
     @property
     def unit(self) -> Unit:
         return Unit(self.modules(), self.user_code)
-
-    @property
-    def code(self) -> str:
-        return self.known_as or super().code
 
     @property
     def steps(self) -> int:
@@ -79,7 +79,11 @@ class Run(OnTowers):
 
     def keyed(self) -> dict[str, Any]:
         settings = {name: v for name, v in self.settings.items() if name not in self.as_before}
-        return super().keyed() | {"settings": settings}
+        fields: dict[str, Any] = super().keyed() | {"settings": settings}
+        for name in ("features", "unseen_features"):
+            if fields.get(name):  # an image has the same features in either kind of cache
+                fields[name] = fields[name].replaced(test_only=False)
+        return fields
 
     @property
     def name(self) -> str:

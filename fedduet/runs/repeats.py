@@ -10,9 +10,9 @@ from typing import Any
 from fedduet.core.errors import UserError
 from fedduet.core.job import Job
 from fedduet.core.values import Value
+from fedduet.federation.record import IMPORTED, Record
 from fedduet.runs.jobs import Run
 from fedduet.runs.provenance import provenance, units_behind
-from fedduet.runs.record import IMPORTED, Record
 
 CONTENT = {
     "archives": "the dataset's files changed",
@@ -57,7 +57,7 @@ class _Stored:
                 continue
             try:
                 record = Record.read(path)
-                earlier = Run(**record.run)
+                earlier = Run.from_record(record.run)
             except (UserError, ValueError):
                 continue
             self._by_fields.setdefault(_fields(earlier), record)
@@ -104,7 +104,8 @@ def _changed_fields(before: Job, now: Job) -> Iterator[str]:
         elif isinstance(new, Job):
             yield from _changed_fields(old, new)
         elif name == "archives":
-            yield from [CONTENT[name]] * ([a.key for a in old] != [a.key for a in new])
+            if [a.key for a in old] != [a.key for a in new]:
+                yield CONTENT[name]
         elif old == new:
             continue
         elif name == "settings":

@@ -16,7 +16,7 @@ from fedduet.core.seeds import derive
 from fedduet.federation.examples import INFERENCE_BATCH, Examples
 from fedduet.federation.predictors import ClientPredictor
 from fedduet.federation.state import State, under, within
-from fedduet.runs.checkpoint import Keeper
+from fedduet.runs.checkpoint import Checkpointer
 from fedduet.runs.jobs import CHECKPOINT, Models
 from fedduet.runs.train import Training
 from fedduet.runs.used_entries import UsedEntries
@@ -55,8 +55,9 @@ class SavedClient:
 
 def build(job: Models, results: Path, compute: Compute = AUTO) -> None:
     run, folder = job.run, job.output(results).parent
-    with Keeper(folder / CHECKPOINT) as keeper:
-        (training := Training(run, results, keeper, compute)).finish()
+    with Checkpointer(folder / CHECKPOINT) as checkpointer:
+        training = Training(run, results, checkpointer, compute)
+        training.finish()
         if not run.output(results).exists():  # tables may have been made from it
             training.write(run.output(results))
         for name in (CONFIG, WEIGHTS):

@@ -11,13 +11,12 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from fedduet.data.stream import Task
+from fedduet.evaluation.evaluator import Evaluator
+from fedduet.federation.loop import Federation
 from fedduet.runs.jobs import Run
-
-if TYPE_CHECKING:
-    from fedduet.runs.train import Training
 
 log = logging.getLogger(__name__)
 SAMPLE = 200
@@ -68,8 +67,16 @@ BOARDS = {"tensorboard": tensorboard, "wandb": wandb}
 class Tracker:
     """A step is a round, counted from 1 across the tasks."""
 
-    def __init__(self, training: "Training", results: Path, names: Sequence[str]) -> None:
-        self._training, self._results, self._names = training, results, list(names)
+    def __init__(
+        self,
+        run: Run,
+        federation: Federation,
+        evaluator: Evaluator,
+        results: Path,
+        names: Sequence[str],
+    ) -> None:
+        self._run, self._federation, self._evaluator = run, federation, evaluator
+        self._results, self._names = results, list(names)
         self._boards: dict[str, Board] = {}
         self._previews = True
 
@@ -84,7 +91,7 @@ class Tracker:
     def after_round(self, task: Task, round_: int) -> None:
         if not self._names:
             return
-        federation, noted = self._training.federation, defaultdict(list)
+        federation, noted = self._federation, defaultdict(list)
         for entry in (e for e in federation.log if (e["task"], e["round"]) == (task.index, round_)):
             for name, value in (
                 item for notes in entry["notes"].values() for item in notes.items()
@@ -94,7 +101,7 @@ class Tracker:
         try:
             if self._previews:
                 preview = partial(federation.preview, task)
-                values["accuracy/sample"] = self._training.evaluator.sample(task, preview, SAMPLE)
+                values["accuracy/sample"] = self._evaluator.sample(task, preview, SAMPLE)
         except Exception as error:  # some methods can predict only when a task has closed
             log.warning("There is no accuracy by round to track: %r", error)
             self._previews = False
@@ -102,21 +109,19 @@ class Tracker:
 
     def after_task(self, task: Task, accuracy: float) -> None:
         rounds = self._rounds
-        if task is self._training.tasks[-1]:
-            rounds = self._training.job.stop_after_round or rounds
+        if task.index == self._run.steps - 1:
+            rounds = self._run.stop_after_round or rounds
         self._write({"accuracy/after task": accuracy}, task.index * self._rounds + rounds)
 
     @property
     def _rounds(self) -> int:
-        return max(1, self._training.federation.method.rounds)
+        return max(1, self._federation.method.rounds)
 
     def _write(self, values: dict[str, float], step: int) -> None:
         for name in list(self._names):
             with self._guarded(name):
                 if name not in self._boards:
-                    self._boards[name] = BOARDS[name](
-                        self._training.job, self._results / name, step
-                    )
+                    self._boards[name] = BOARDS[name](self._run, self._results / name, step)
                 self._boards[name].write(values, step)
 
     @contextmanager

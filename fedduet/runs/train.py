@@ -5,7 +5,6 @@ import platform
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,18 +25,19 @@ from fedduet.data.jobs import Data
 from fedduet.data.partition import read_owners, stream_of
 from fedduet.data.store import Store
 from fedduet.data.stream import Task
-from fedduet.evaluation.counts import Counts
 from fedduet.evaluation.evaluator import Evaluator
 from fedduet.evaluation.retention import retained
+from fedduet.federation.counts import Counts
 from fedduet.federation.examples import Images
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
+from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
 from fedduet.plugins.own_methods import import_method, method_file
-from fedduet.runs.checkpoint import Checkpoint, Keeper
+from fedduet.runs.checkpoint import Checkpoint, Checkpointer
 from fedduet.runs.jobs import CHECKPOINT, Run
-from fedduet.runs.provenance import provenance, save_sources
-from fedduet.runs.record import ARRAYS, FORMAT, IMPORTED, Record
+from fedduet.runs.provenance import provenance
 from fedduet.runs.stops import Stops
+from fedduet.runs.tracking import Tracker
 from fedduet.runs.vetting import vet
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ LIBRARIES = ("torch", "torchvision", "open_clip_torch", "numpy", "pillow", "scik
 def build(job: Run, results: Path, compute: Compute = AUTO) -> None:
     if _restored(job, results):
         return
-    with Keeper(job.output(results).with_name(CHECKPOINT)) as keeper:
-        training = Training(job, results, keeper, compute)
+    with Checkpointer(job.output(results).with_name(CHECKPOINT)) as checkpointer:
+        training = Training(job, results, checkpointer, compute)
         try:
             training.finish()
         except Diverged as error:
@@ -98,9 +98,19 @@ class Training:
     """A federation and its evaluator, which can be saved after any client's work."""
 
     def __init__(
-        self, job: Run, results: Path, keeper: Keeper, compute: Compute = AUTO, vetting: bool = True
+        self,
+        job: Run,
+        results: Path,
+        checkpointer: Checkpointer,
+        compute: Compute = AUTO,
+        vetting: bool = True,
     ) -> None:
-        self.job, self.keeper, split, device = job, keeper, job.partition, choose_device(compute)
+        self.job, self.checkpointer, split, device = (
+            job,
+            checkpointer,
+            job.partition,
+            choose_device(compute),
+        )
         backbone = Backbone.load(
             job.weights.output(results).parent, device, job.precision, compute.compile
         )
@@ -130,7 +140,9 @@ class Training:
         self.evaluator = Evaluator(
             self.images, self.owners, split.clients, job.evaluation, split.seed, module.ABOUT
         )
-        precision = str(backbone.precision).removeprefix("torch.") + ", compiled" * compute.compile
+        precision = str(backbone.precision).removeprefix("torch.")
+        if compute.compile:
+            precision += ", compiled"
         log.info("%s: on %s, in %s", job.name, device_name(device), precision)
         self.hardware = {"device": [device_name(device)], "precision": [precision]}
         if job.features:
@@ -138,13 +150,12 @@ class Training:
             if cached not in (None, precision.partition(",")[0]):
                 self.hardware["precision"] = [f"{precision}, on features in {cached}"]
         self._spare, self.stops = spare_record(job, results), Stops(job, results)
-        self._source = provenance(job) | {"copy": save_sources(results, job.unit)}
+        self._source = provenance(job)
         self.seconds, self._clock = {"training": 0.0, "evaluation": 0.0}, time.perf_counter()
         self.trained_parameters = 0
         """The most that one optimiser has stepped."""
         self._outcome: dict[str, Any] = {}
-        # By name, so that tracking is in no run's key.
-        self._tracker = import_module("fedduet.runs.tracking").Tracker(self, results, compute.track)
+        self._tracker = Tracker(job, self.federation, self.evaluator, results, compute.track)
 
     def finish(self) -> None:
         first, rounds = self.resume()
@@ -170,9 +181,11 @@ class Training:
         rounds = federation.method.rounds
 
         def after_client(share: float) -> None:
-            if self.keeper.is_due():  # with many clients, even gathering their states takes time
+            if (
+                self.checkpointer.is_due()
+            ):  # with many clients, even gathering their states takes time
                 self._spent("training")
-                self.keeper.offer(self._checkpoint(task.index, rounds_done))
+                self.checkpointer.offer(self._checkpoint(task.index, rounds_done))
                 if 0 < share < 1:
                     text = f"{share:.0%} of round {rounds_done + 1} of {rounds}"
                     self._report(task, rounds_done + share, text)
@@ -185,7 +198,7 @@ class Training:
             checkpoint = self._checkpoint(task.index, rounds_done)
             if rounds_done == stop:
                 self.stops.save(checkpoint)
-            self.keeper.offer(checkpoint)
+            self.checkpointer.offer(checkpoint)
             self._report(task, rounds_done, f"round {rounds_done} of {rounds}")
             self._track(self._tracker.after_round, task, round_)
 
@@ -195,7 +208,7 @@ class Training:
         accuracy = evaluator.score(task, federation.predictor, final=is_last)
         self._spent("evaluation")
         if not is_last:  # the last downloads are in no checkpoint, and may be saved
-            self.keeper.offer(self._checkpoint(task.index + 1, 0))
+            self.checkpointer.offer(self._checkpoint(task.index + 1, 0))
         elif self.job.stop_after_task and not stop:
             self.stops.save(self._checkpoint(task.index + 1, 0))
         self._report(task, (stop or rounds) + 1, f"accuracy {accuracy:.2f}%")
@@ -203,7 +216,7 @@ class Training:
 
     def resume(self) -> tuple[int, int]:
         """Take up the saved state, if any. Returns the task that is due, and its rounds done."""
-        if (saved := self.stops.furthest(self.keeper.latest())) is None:
+        if (saved := self.stops.furthest(self.checkpointer.latest())) is None:
             return 0, 0
         facts = saved.facts
         self.federation.restore(saved.states, facts)
@@ -273,7 +286,8 @@ class Training:
         self._clock += time.perf_counter() - started
 
     def _spent(self, on: str) -> None:
-        self.seconds[on] += (now := time.perf_counter()) - self._clock
+        now = time.perf_counter()
+        self.seconds[on] += now - self._clock
         self._clock = now
 
     def _report(self, task: Task, steps: float, text: str) -> None:

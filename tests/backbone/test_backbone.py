@@ -14,13 +14,15 @@ from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device
 from fedduet.backbone.jobs import WEIGHTS, Weights
 from fedduet.backbone.pixels import Pixels
-from fedduet.check.world import ARCHITECTURE, CLASSES, World, changed, tiny_model
+from fedduet.check.world import ARCHITECTURE, CLASSES, changed, tiny_model
 from fedduet.config import Config
 from fedduet.core.errors import UserError
 from fedduet.methods.fedduet.model import DuetModel
 from fedduet.methods.fedduet.settings import Settings
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import FULL_TUNING
+from tests.trial import World
 
 CPU = torch.device("cpu")
 
@@ -131,7 +133,7 @@ def test_a_wrong_backbone_name_is_refused_before_any_download(source, message, t
 
 
 def stored(source, results):
-    folder = Weights(source=source, identity=source).ensure(results).parent
+    folder = ensure(Weights(source=source, identity=source), results).parent
     return Backbone.load(folder, CPU)
 
 
@@ -188,7 +190,7 @@ def test_openais_torchscript_file_loads_and_needs_its_activation(tmp_path):
         config = json.dumps({"model_cfg": ARCHITECTURE | changes})
         (tmp_path / "open_clip_config.json").write_text(config)
         job = Plan({"backbone": str(file)}, tmp_path).run("zeroshot", "digits", "iid", 2, 0).weights
-        return Backbone.load(job.ensure(tmp_path).parent, CPU).model.state_dict()
+        return Backbone.load(ensure(job, tmp_path).parent, CPU).model.state_dict()
 
     with pytest.raises(UserError, match="need QuickGELU"):
         load()

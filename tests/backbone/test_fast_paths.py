@@ -17,7 +17,7 @@ from fedduet.backbone import blocks, pixels
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.pixels import Pixels
 from fedduet.check.elsewhere import ELSEWHERE, Elsewhere
-from fedduet.check.world import CLASSES, TASKS, same, shaken, tiny_model
+from fedduet.check.world import CLASSES, TASKS, same, tiny_model
 from fedduet.data.store import Store
 from fedduet.federation import training, uploads
 from fedduet.federation.examples import Examples, Images
@@ -25,7 +25,9 @@ from fedduet.federation.method import Setup
 from fedduet.federation.state import restore, snapshot
 from fedduet.methods.fedclip import FedCLIP
 from fedduet.methods.fedduet import FedDuet, Settings, adapters
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
+from tests.trial import shaken
 
 CPU, MAPS = torch.device("cpu"), Path("/proc/self/maps")
 
@@ -156,7 +158,7 @@ def test_stored_features_depend_on_images_weights_and_precision_alone(tiny_folde
 def cifar(shared, tmp_path_factory):
     config = {"archives": shared / "data", "verify": False, "train_per_class": 1}
     plan = Plan(config, tmp_path_factory.mktemp("results"))
-    return Store(plan.data("cifar100").ensure(plan.results))
+    return Store(ensure(plan.data("cifar100"), plan.results))
 
 
 @pytest.mark.parametrize("side", [16, 56, 224])

@@ -11,6 +11,7 @@ from fedduet.backbone.jobs import Weights
 from fedduet.config import Config
 from fedduet.methods.fedduet.model import DuetModel
 from fedduet.methods.fedduet.settings import Settings
+from fedduet.pipeline.builder import ensure
 
 pytestmark = pytest.mark.openai
 PHOTOS = {"astronaut": data.astronaut, "cat": data.chelsea, "cup of coffee": data.coffee}
@@ -19,7 +20,9 @@ PHOTOS = {"astronaut": data.astronaut, "cat": data.chelsea, "cup of coffee": dat
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     source = Config().backbone
-    return Weights(source=source, identity=source).ensure(tmp_path_factory.mktemp("results")).parent
+    return ensure(
+        Weights(source=source, identity=source), tmp_path_factory.mktemp("results")
+    ).parent
 
 
 @pytest.fixture(scope="module")

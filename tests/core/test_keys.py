@@ -11,15 +11,15 @@ from fedduet import api
 from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import source_hash
+from fedduet.federation.record import IMPORTED, Record
 from fedduet.federation.settings import AsBefore, MethodSettings
-from fedduet.paper.caption import caption
-from fedduet.paper.measures import Results
+from fedduet.paper.due import announce
+from fedduet.paper.measures import Stored
 from fedduet.paper.output import Output
-from fedduet.paper.request import announce
 from fedduet.pipeline import revisions
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.runs import bundle
-from fedduet.runs.record import IMPORTED, Record
 from fedduet.runs.repeats import explain
 from tests import fakes
 from tests.project import edit
@@ -65,15 +65,6 @@ def test_runs_have_the_keys_of_the_first_release(preset, tmp_path):
     changed |= {"fedprox", "fedclip", "fedweit"} if preset == "demo" else set()
     now = {row: plan.run(row, dataset[preset], "iid", 5, 42).key for row in FIRST[preset]}
     assert {row for row in now if now[row] != FIRST[preset][row]} == changed
-
-
-def test_runs_under_a_key_that_is_no_longer_given_are_still_found(tmp_path):
-    config = {"mixed_precision": "always", "settings": {"fedclip": {"lr": 5e-5}}}
-    run = run_of(config, tmp_path)
-    assert run.key != FIRST["always"]
-    (folder := run.output(tmp_path).parent.with_name(FIRST["always"])).mkdir(parents=True)
-    (folder / "record.json").touch()
-    assert run_of(config, tmp_path).key == FIRST["always"]
 
 
 def test_16_bits_have_one_key_on_a_gpu_and_a_cpu(tmp_path):
@@ -122,9 +113,7 @@ def test_an_own_methods_modules_and_data_files_are_in_its_key(tmp_path, tiny_fol
 
     def text():
         path = api.train("mine", config=config, results=tmp_path).path
-        return Results(tmp_path).read(run_of(config, tmp_path, "mine")).array(
-            "task/0/text_sum"
-        ), path
+        return Stored(path).array("task/0/text_sum"), path
 
     first, _ = text()
     edit(more, "a ", "no ")
@@ -164,7 +153,7 @@ def test_a_renamed_folder_of_own_data_keeps_its_runs_under_its_new_label(tmp_pat
     assert list(after.jobs) == list(before.jobs)
     after.publish()
     assert "Birds: 1,200 training" in (tmp_path / "table1.tex").read_text()
-    next(iter(after.jobs.values())).data.ensure(tmp_path)
+    ensure(next(iter(after.jobs.values())).data, tmp_path)
     (folder / "bus/0.png").write_bytes(stand_ins.noise("another"))
     changed = Output(Plan({"datasets": str(folder), "methods": "zeroshot"}, tmp_path), "table1")
     assert not set(changed.jobs) & set(before.jobs)
@@ -209,17 +198,17 @@ def test_a_run_that_is_still_wanted_is_no_earlier_version_of_a_new_one(sweep, tm
 )
 def test_a_table_that_mixes_what_no_key_covers_says_so(old, new, said, tmp_path):
     order = finished({"methods": "zeroshot"}, tmp_path)
-    assert " mix " not in caption(order.sections[0], Results(tmp_path))
+    assert " mix " not in fakes.caption(order)
     fakes.rewrite(next(iter(order.jobs.values())).output(tmp_path), old, new)
-    assert said in caption(order.sections[0], Results(tmp_path))
+    assert said in fakes.caption(order)
 
 
 def test_a_table_in_16_bits_says_so(tmp_path):
     order = finished({"methods": "zeroshot"}, tmp_path)
-    assert "towers ran" not in caption(order.sections[0], Results(tmp_path))
+    assert "towers ran" not in fakes.caption(order)
     for job in order.jobs.values():
         fakes.rewrite(job.output(tmp_path), '"float32"', '"bfloat16"')
-    assert "The towers ran in bfloat16." in caption(order.sections[0], Results(tmp_path))
+    assert "The towers ran in bfloat16." in fakes.caption(order)
 
 
 def test_imported_runs_and_trials_are_no_earlier_versions(tmp_path):

@@ -13,12 +13,13 @@ from fedduet.core.errors import UserError
 from fedduet.data.source import source
 from fedduet.data.store import Store
 from fedduet.data.stream import class_incremental
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 
 
 def prepare(folder, name="cifar100", **config):
     plan = Plan({"preset": "paper", "archives": folder, "verify": False, **config}, folder / "out")
-    return Store(plan.data(name).ensure(plan.results))
+    return Store(ensure(plan.data(name), plan.results))
 
 
 def corners(store):
@@ -76,7 +77,8 @@ def test_a_cut_archive_is_named_and_leaves_nothing(tmp_path):
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"cannot read .*cifar-100-python.tar.gz as CIFAR-100"):
         prepare(tmp_path)
-    assert not [path for path in tmp_path.glob("out/store/images/**/*") if path.is_file()]
+    left = [path.name for path in tmp_path.glob("out/store/images/**/*") if path.is_file()]
+    assert left == ["attempt.json"]  # the note from which `status` reports the failure
 
 
 @pytest.mark.parametrize("name", ["../out", "a/../../out", "/out", "..\\out", "C:/out"])

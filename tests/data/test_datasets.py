@@ -18,6 +18,7 @@ from fedduet.core.files import sha256
 from fedduet.data.jobs import Archive, Data
 from fedduet.data.source import Entry, png, source
 from fedduet.data.store import Store, write_store
+from fedduet.pipeline.builder import ensure
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def served(tmp_path, monkeypatch):
                 for p in paths
             ]
             try:
-                return Store(Data(name=name, archives=copies, **caps).ensure(tmp_path / "results"))
+                return Store(ensure(Data(name=name, archives=copies, **caps), tmp_path / "results"))
             finally:
                 server.shutdown()
 

@@ -11,6 +11,7 @@ import pytest
 from fedduet.core.errors import UserError
 from fedduet.data import download
 from fedduet.data.jobs import Archive
+from fedduet.pipeline.builder import ensure
 
 CONTENT = bytes(range(256)) * 1280
 STEP = 1 << 16
@@ -44,7 +45,7 @@ def fetch(tmp_path, monkeypatch):
     def fetch(*paths):
         urls = [f"http://127.0.0.1:{server.server_port}{path}" for path in paths]
         job = Archive(name="data.zip", sha256=hashlib.sha256(CONTENT).hexdigest(), urls=urls)
-        return job.ensure(tmp_path).read_bytes(), requests
+        return ensure(job, tmp_path).read_bytes(), requests
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -21,6 +21,7 @@ from fedduet.check.world import tiny_model
 from fedduet.cli import main
 from fedduet.core.errors import UserError
 from fedduet.data.store import Store
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 
 SYNSETS = {"bus": "n02924116", "lion": "n02129165", "train": "n04468005"}
@@ -57,7 +58,7 @@ def write(path, header, line):
 
 def stored(path, **options):
     plan = Plan({"datasets": [path], "data_options": {path: options}}, Path("results"))
-    return Store(plan.data(plan.listed_datasets[0]).ensure(plan.results))
+    return Store(ensure(plan.data(plan.listed_datasets[0]), plan.results))
 
 
 def seen(path, **options):
@@ -274,10 +275,9 @@ def test_a_backbone_that_squashes_is_refused_where_photographs_were_cropped():
 
 def test_caltechs_classes_have_clips_names(tmp_path):
     plan = Plan({"archives": stand_ins.fine_grained(tmp_path), "verify": False}, tmp_path)
-    assert Store(plan.data("caltech101").ensure(tmp_path)).classes == [
-        "off-center face",
-        "stop sign",
-    ]
+    classes = Store(ensure(plan.data("caltech101"), tmp_path)).classes
+    assert classes[:2] == ["off-center face", "centered face"]
+    assert {"airplane", "stop sign"} < set(classes)
 
 
 def test_the_data_command_shows_how_it_was_read(capsys):

@@ -11,6 +11,7 @@ from fedduet.core.errors import UserError
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.paper.output import Output
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 
 CLASSES = ("cat", "Mésange", "R&D_50% <b>")
@@ -41,7 +42,7 @@ def planned(path, **config):
 
 def prepared(path):
     plan, data = planned(path)
-    return Store(data.ensure(plan.results))
+    return Store(ensure(data, plan.results))
 
 
 def listed(photos, text, encoding="utf-8"):
@@ -132,7 +133,7 @@ def test_another_encoding_is_named(photos, encoding):
 def test_sites_become_the_clients_unless_partitions_are_set(photos):
     plan, data = planned(path := listed(photos, PLAIN), methods="zeroshot")
     (run,) = Output(plan, "table1").jobs.values()
-    owners = read_owners(run.partition.ensure(plan.results))
+    owners = read_owners(ensure(run.partition, plan.results))
     assert (run.partition.clients, owners.tolist()) == (2, [0, 1] * 6 + [-1] * 3)
     (run,) = Output(planned(path, methods="zeroshot", partitions="iid")[0], "table1").jobs.values()
     assert (run.partition.clients, run.data) == (5, data)
@@ -147,7 +148,7 @@ def test_domains_become_the_tasks_as_they_first_appear(photos):
     )
     plan, data = planned(listed(photos, "\n".join(["path,label,domain", *rows])))
     assert {run.data.name for run in Output(plan, "table2").jobs.values()} == {"list"}
-    store = Store(data.ensure(plan.results))
+    store = Store(ensure(data, plan.results))
     assert data.own.domains == ("night", "day")
     assert [len(store.task_rows(task, test=False)) for task in store.tasks(2)] == [3, 6]
 

@@ -6,6 +6,7 @@ import pytest
 from fedduet.check.world import TASKS
 from fedduet.data.partition import read_owners, split
 from fedduet.data.store import Store
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import method_names
 
@@ -16,11 +17,11 @@ LABELS = np.repeat(np.arange(20), 50)
 def test_shards_are_disjoint_complete_and_the_same_for_every_method(tmp_path, scheme):
     plan = Plan({"train_per_class": 7, "test_per_class": 1}, tmp_path)
     (job,) = {plan.run(method, "digits", scheme, 5, 42).partition for method in method_names()}
-    owners, store = read_owners(job.ensure(tmp_path)), Store(job.data.output(tmp_path))
+    owners, store = read_owners(ensure(job, tmp_path)), Store(job.data.output(tmp_path))
     assert (owners[store.is_test] == -1).all()
     assert set(owners[~store.is_test]) == set(range(5))  # one owner each: disjoint and complete
     other_seed = plan.run("fedavg", "digits", scheme, 5, 43).partition
-    assert (read_owners(other_seed.ensure(tmp_path)) != owners).any()
+    assert (read_owners(ensure(other_seed, tmp_path)) != owners).any()
 
 
 def test_the_loop_hands_each_training_image_to_one_client(world):

@@ -11,9 +11,10 @@ from sklearn.linear_model import RidgeClassifier
 from fedduet.data.source import source
 from fedduet.data.store import Store
 from fedduet.evaluation.metrics import accuracies
+from fedduet.federation.record import Record
 from fedduet.paper.output import Output
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.record import Record
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def test_reference_values_on_cifar100(shared, tmp_path, method, partition, train
         "settings": {"fed_ridge": {"penalty": 0.1}},
     }
     run = Plan(config, tmp_path).run(method, "cifar100", partition, 5, 42)
-    record = Record.read(run.ensure(tmp_path))
+    record = Record.read(ensure(run, tmp_path))
     assert accuracies(record.counts) == pytest.approx({"avg_acc": avg, "last_acc": last}, abs=0.2)
 
 
@@ -44,7 +45,7 @@ def test_zero_shot_and_ridge_on_cifar100(shared, tmp_path):
     config = {"preset": "quick", "backbone": backbone, "archives": shared / "data", "verify": False}
     config |= {"train_per_class": 4, "test_per_class": 4, "settings": {"fed_ridge": {"penalty": 1}}}
     plan = Plan(config, tmp_path)
-    store = Store(plan.data("cifar100").ensure(tmp_path))
+    store = Store(ensure(plan.data("cifar100"), tmp_path))
 
     model, _, transform = open_clip.create_model_and_transforms(backbone)
     pixels = torch.stack([transform(store.image(row)) for row in range(len(store))])
@@ -62,7 +63,7 @@ def test_zero_shot_and_ridge_on_cifar100(shared, tmp_path):
         expected["fed_ridge"].append(100 * ridge.score(x[test], store.labels[test]))
 
     for method, steps in expected.items():
-        record = Record.read(plan.run(method, "cifar100", "beta0.1", 5, 42).ensure(tmp_path))
+        record = Record.read(ensure(plan.run(method, "cifar100", "beta0.1", 5, 42), tmp_path))
         wanted = {"avg_acc": np.mean(steps), "last_acc": steps[-1]}
         assert accuracies(record.counts) == pytest.approx(wanted, abs=0.3)  # one image of 400
         assert steps[-1] > 40  # chance is 1
@@ -78,7 +79,7 @@ def test_table8_on_the_five_samples(shared, tmp_path):
     config |= {"archives": shared / "data", "methods": ["fedclip", "fed_ridge"]}
     order = Output(Plan(config, tmp_path), "table8")
     for job in order.jobs.values():
-        job.ensure(tmp_path)
+        ensure(job, tmp_path)
     order.publish()
     rows = csv.DictReader((tmp_path / "table8.csv").read_text().splitlines())
     ridge = {

@@ -13,12 +13,13 @@ from fedduet.data.content import content_digest
 from fedduet.data.source import source
 from fedduet.data.sources import cifar100
 from fedduet.data.store import Store
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 
 
 def prepared(folder, results, name="cifar100", **keys):
     data = Plan({"archives": folder, "train_per_class": None, **keys}, results).data(name)
-    store = Store(data.ensure(results))
+    store = Store(ensure(data, results))
     images = [store.encoded(row) for row in range(len(store))]
     return data.key, [store.classes, store.labels.tolist(), store.names.tolist(), images], store
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedduet.check.world import TASKS, World, same, tiny_model
+from fedduet.check.world import TASKS, same, tiny_model
 from fedduet.evaluation import evaluator as evaluation
 from fedduet.evaluation.evaluator import Evaluator, deal
 from fedduet.federation.method import Prediction
@@ -12,6 +12,7 @@ from fedduet.federation.settings import About
 from fedduet.federation.state import within
 from fedduet.paper.targets import REFERENCES
 from fedduet.plugins.registry import PEFT
+from tests.trial import World
 
 LABELS = np.array([0] * 4 + [1] * 4 + [0] * 4 + [1] * 4)
 OWNERS = np.array([0, 0, 0, 1, 2, 2, 2, 2] + [-1] * 8)

@@ -8,10 +8,11 @@ from pytest import approx
 
 from fedduet.evaluation.metrics import Accuracy, accuracies, likeness, recall, similarities
 from fedduet.evaluation.tallies import Retrieval, Scores
-from fedduet.paper.measures import METRICS, Results
+from fedduet.federation.counts import Counts
+from fedduet.federation.record import Count
+from fedduet.paper.measures import METRICS, Stored
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.record import Count
 from tests.fakes import finish
 
 MATRIX = [[70], [80, 90], [50, 60, 100]]
@@ -92,7 +93,7 @@ def test_psnr_and_ssim_take_the_best_matching_image():
 
 def test_traffic_and_memory_are_in_mb_and_mib(tmp_path):
     order = finish(Output(Plan({"methods": "powder"}, tmp_path), "figure3"))
-    run = Results(tmp_path).read(*order.jobs.values())
+    run = Stored(next(iter(order.jobs.values())).output(tmp_path))
     run.record.exchanges[:] = [{"bytes_up": 10**6, "bytes_down": 5 * 10**5}] * 2
     assert METRICS["traffic_mb"].read(run, None) == 3
     assert METRICS["memory_mib"].read(run, None) == 1024 + 6 * 64
@@ -101,7 +102,7 @@ def test_traffic_and_memory_are_in_mb_and_mib(tmp_path):
 @pytest.mark.parametrize(("table", "last"), [("table1", 66), ("table2", 70), ("table8", 70)])
 def test_domains_and_datasets_weigh_equally_and_classes_pool(tmp_path, table, last):
     order = finish(Output(Plan({"methods": "zeroshot", "partitions": "iid"}, tmp_path), table))
-    run = Results(tmp_path).read(*order.jobs.values())
-    run.record.counts[:] = counts(3)
+    run = Stored(next(iter(order.jobs.values())).output(tmp_path))
+    run.record.counts.array = Counts(counts(3)).array
     assert METRICS["last_acc"].read(run, None) == approx(last)
     assert METRICS["final_acc"].read(run, 1) == 60

@@ -6,9 +6,10 @@ import torch
 from fedduet.check.world import same
 from fedduet.core.errors import UserError
 from fedduet.federation.link import Link
+from fedduet.federation.record import Record
 from fedduet.federation.training import schedule
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.record import Record
 
 
 def test_one_seed_gives_identical_counts_twice(tiny_folder, tmp_path):
@@ -16,7 +17,7 @@ def test_one_seed_gives_identical_counts_twice(tiny_folder, tmp_path):
         config = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 2, "test_per_class": 2}
         torch.manual_seed(len(folder))  # the caller's random state must not matter
         run = Plan(config, tmp_path / folder).run("fedduet", "digits", "beta0.5", 2, seed)
-        return Record.read(run.ensure(tmp_path / folder))
+        return Record.read(ensure(run, tmp_path / folder))
 
     first, again, other = record("a", 1), record("bb", 1), record("a", 2)
     assert (first.key, first.counts, first.exchanges) == (again.key, again.counts, again.exchanges)

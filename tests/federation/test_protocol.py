@@ -13,9 +13,8 @@ from fedduet.core.errors import UserError
 from fedduet.data.partition import stream_of
 from fedduet.data.store import Store
 from fedduet.federation.method import Method, Setup
-from fedduet.paper.caption import caption, comparable
-from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from tests import fakes
 
@@ -24,7 +23,7 @@ BACKWARDS = list(range(99, -1, -1))
 
 def tasks(results, count=5, **keys):
     run = Plan(keys, results).run("zeroshot", "digits", "iid", count, 0)
-    return [t.classes for t in stream_of(run.partition, Store(run.data.ensure(results)))]
+    return [t.classes for t in stream_of(run.partition, Store(ensure(run.data, results)))]
 
 
 def test_templates_are_averaged_as_open_clip_does_it():
@@ -38,7 +37,7 @@ def test_templates_are_averaged_as_open_clip_does_it():
 def test_a_template_reaches_the_methods_that_read_one_and_their_saved_models(tmp_path, tiny_folder):
     config = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 1, "test_per_class": 1}
     image = tmp_path / "image.png"
-    Store(Plan(config, tmp_path).data("digits").ensure(tmp_path)).image(0).save(image)
+    Store(ensure(Plan(config, tmp_path).data("digits"), tmp_path)).image(0).save(image)
     guesses = []
     for template in (None, "a photo of a {}.", "the number {}"):
         keys = config | {"template": template}
@@ -104,17 +103,15 @@ def test_a_wrong_value_is_refused_before_any_job(tmp_path, keys, message):
 )
 def test_another_protocol_is_not_comparable_and_the_caption_says_why(tmp_path, keys, said):
     config = {"preset": "paper", "methods": "zeroshot,fed_ridge", "datasets": "cifar100"}
-    (section,) = fakes.finish(
-        Output(Plan(config | keys | {"seeds": 0}, tmp_path), "table1")
-    ).sections
-    assert not comparable(section)
-    assert said in caption(section, Results(tmp_path))
+    output = fakes.finish(Output(Plan(config | keys | {"seeds": 0}, tmp_path), "table1"))
+    assert not output.sections[0].comparable
+    assert said in fakes.caption(output)
 
 
 def test_a_random_sample_is_spread_and_grows_with_its_cap(tmp_path):
     def kept(cap):
         data = Plan({"sample": "random", "train_per_class": cap}, tmp_path).data("digits")
-        store = Store(data.ensure(tmp_path))
+        store = Store(ensure(data, tmp_path))
         assert set(np.bincount(store.labels[~store.is_test])) == {cap}
         return set(store.names[~store.is_test])
 
@@ -143,7 +140,7 @@ def test_a_run_that_stops_early_is_the_start_of_the_whole_one(method, tmp_path, 
 def test_tables_19_and_20_train_the_first_task_alone_and_stay_comparable(tmp_path):
     plan = Plan({"preset": "paper", "stop_after_round": 1}, tmp_path)
     short, cut = (Output(plan, name).sections[0] for name in ("table19", "table1"))
-    assert (comparable(short), comparable(cut)) == (True, False)
+    assert (short.comparable, cut.comparable) == (True, False)
     assert {spec.labels["step"] for spec in short.parts[0][1]} == {"1"}
     plan = Plan({"preset": "paper"}, tmp_path)
     assert {run.steps for run in Output(plan, "table20").jobs.values()} == {1}

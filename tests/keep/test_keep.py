@@ -1,15 +1,11 @@
 """`fedduet keep`, and the reasons given for runs that repeat. Each call starts tiny runs."""
 
-import json
 import shutil
-import subprocess
 
-import numpy as np
 import pytest
 import yaml
 
-from fedduet.keep.command import shipped_units, unlisted
-from fedduet.keep.versions import first_difference
+from fedduet.core.source_code import ROOT
 from tests.project import call, copy_project, edit, snakemake, trained
 
 OWN = """
@@ -27,27 +23,6 @@ class METHOD(ZeroShot):
 """
 
 
-def test_the_shipped_ledger_lists_the_code_as_it_is():
-    assert not list(unlisted(shipped_units())), "Run `fedduet keep`."
-
-
-@pytest.mark.parametrize(
-    ("now", "found"),
-    [
-        ({"|w": [1.00001, -2.0], "|n": [3], "|new": [0]}, None),
-        ({"|w": [1.001, -2.0], "|n": [3]}, "w differs by up to 0.001"),
-        ({"|w": [np.nan, -2.0], "|n": [3]}, "w differs by up to nan"),
-        ({"|w": [1.0, -2.0], "|n": [4]}, "n differs"),
-        ({"|w": [1.0], "|n": [3]}, "w has the shape (1,), not (2,)"),
-        ({"|w": [1.0, -2.0]}, "n is gone"),
-        ({"x|error": "Oh"}, "a tiny run of the present code ends in an error (x): Oh"),
-    ],
-)
-def test_only_rounding_counts_as_the_same(now, found):
-    before = {"|w": np.array([1.0, -2.0]), "|n": np.array([3])}
-    assert first_difference(before, {name: np.array(v) for name, v in now.items()}) == found
-
-
 @pytest.mark.keep
 def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_folder):
     project = copy_project(tmp_path)
@@ -61,8 +36,6 @@ def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_
     config |= {"methods": ["fedprox", "zeroshot", "mine"], "own_methods": "mine.py"}
     config |= {"partitions": "iid", "tasks": 2, "rounds": 1}
     (project / "config.yaml").write_text(yaml.dump(config))
-    for command in ("init", "add fedduet", "-c user.name=test -c user.email= commit -m All"):
-        subprocess.run(["git", *command.split()], cwd=project, check=True, capture_output=True)
     snakemake(project)
 
     with (project / "fedduet/federation/loop.py").open("a") as file:
@@ -70,8 +43,12 @@ def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_
     output = snakemake(project, "-n")
     assert trained(output) == ["fedprox", "mine", "zeroshot"]
     assert "3 runs repeat: fedduet/federation/loop.py changed" in output
-    assert "out of date for library" in call(project, "fedduet", "keep", "--check", succeeds=False)
-    call(project, "fedduet", "keep")
+    assert "library: it has been edited" in call(
+        project, "fedduet", "keep", "--check", succeeds=False
+    )
+    output = call(project, "fedduet", "keep")
+    assert "Edited:\n  fedduet/federation/loop.py\nRuns that are carried over: 3" in output
+    assert "This rests on your word" in output
     assert trained(snakemake(project, "-n")) == []
 
     edit(project / "wording.py", '"a picture of"', '"a picture" + " of"')
@@ -92,23 +69,20 @@ def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_
 
 
 @pytest.mark.keep
-def test_the_check_refutes_a_ledger_that_was_edited_by_hand(tmp_path):
-    project = copy_project(tmp_path)
-    (ledger,) = project.glob("fedduet/**/identities.json")
-    content = json.loads(ledger.read_text())
-    for entry in content["units"].values():
-        entry["identity"] = entry["fingerprint"]
-    ledger.write_text(json.dumps(content))
-    for command in ("init", "add fedduet", "-c user.name=test -c user.email= commit -m All"):
-        subprocess.run(["git", *command.split()], cwd=project, check=True, capture_output=True)
+def test_a_method_without_a_reference_is_carried_over_only_on_trust(tmp_path, tiny_folder):
+    (tmp_path / "mine.py").write_text(OWN)
+    (tmp_path / "wording.py").write_text('WORDS = "a picture of"\n')
+    config = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 1, "test_per_class": 1}
+    config |= {"methods": "mine", "own_methods": "mine.py", "partitions": "iid", "tasks": 2}
+    (tmp_path / "config.yaml").write_text(yaml.dump(config))
 
-    edit(project / "fedduet/methods/zeroshot.py", "template(classes)", 'template(classes, "the")')
-    call(project, "fedduet", "keep", "--accept-changes")
-    forged = json.loads(ledger.read_text())
-    forged["units"]["methods.zeroshot"]["identity"] = content["units"]["methods.zeroshot"][
-        "identity"
-    ]
-    assert forged != json.loads(ledger.read_text())
-    ledger.write_text(json.dumps(forged))
-    output = call(project, "fedduet", "keep", "--check", succeeds=False)
-    assert "tiny runs refute:\n  methods.zeroshot: client 0's logits after task 1" in output
+    def fedduet(*words, **options):
+        return call(tmp_path, "fedduet", *words, PYTHONPATH=str(ROOT), **options)
+
+    fedduet("make", "table1")
+    shutil.rmtree(tmp_path / "results" / "references")  # as the runs of an earlier release are
+    edit(tmp_path / "wording.py", '"a picture of"', '"a picture" + " of"')
+    assert "0 finished" in fedduet("status", "table1")
+    assert "Did you mean 'mine'" in fedduet("keep", "--trust", "mien", succeeds=False)
+    assert "Runs that are carried over: 1" in fedduet("keep", "--trust", "mine")
+    assert "1 finished" in fedduet("status", "table1")

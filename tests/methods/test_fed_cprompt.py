@@ -2,11 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedduet.check.world import changed, distance
+from fedduet.check.world import changed
 from fedduet.core.errors import UserError
 from fedduet.federation.state import within
 from fedduet.methods._components import affinity, new_components, weighted_prompts
 from fedduet.methods.fed_cprompt import Settings, contrastive
+from tests.trial import distance
 
 
 def test_components_are_orthonormal_while_there_is_room():

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from scipy.stats import norm
 from sklearn.linear_model import Ridge
 
-from fedduet.check.world import World, tiny_model
+from fedduet.check.world import tiny_model
 from fedduet.data.partition import split
 from fedduet.federation.examples import Examples
 from fedduet.methods._privacy import gaussian_sigma
 from fedduet.methods._triangle import pack, unpack
 from fedduet.methods.fed_moments import OPENING_SHARES, SHARES
+from tests.trial import World
 
 
 @pytest.mark.parametrize(("clients", "beta"), [(1, None), (5, 0.1), (3, 1.0)])

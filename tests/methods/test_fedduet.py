@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedduet.check.world import TASKS, changed, shaken
+from fedduet.check.world import TASKS, changed
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods.fedduet.settings import RELEASED, Settings
+from tests.trial import shaken
 
 
 def kinds(names):

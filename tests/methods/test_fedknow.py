@@ -3,10 +3,11 @@ import pytest
 import torch
 from scipy.optimize import nnls
 
-from fedduet.check.world import TASKS, changed, shaken
+from fedduet.check.world import TASKS, changed
 from fedduet.federation.state import within
 from fedduet.methods import fedknow
 from fedduet.methods.fedknow import project
+from tests.trial import shaken
 
 
 def test_only_a_conflicting_gradient_is_turned():

@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedduet.check.world import CLASSES, TASKS, changed, distance, same, shaken
+from fedduet.check.world import CLASSES, TASKS, changed, same
 from fedduet.federation.state import restore, snapshot, within
 from fedduet.methods import fedavg
 from fedduet.methods._losses import distillation
+from tests.trial import distance, shaken
 
 
 def penalty_gradient(trial, task, weights):
@@ -98,9 +99,7 @@ def test_ewc_fisher_is_the_running_mean_of_capped_squared_gradients(world):
         restore(model, within("model", trial.learn().server))
         squares = []
         for batch in trial.shards(task)[0].batches(1):
-            loss = F.cross_entropy(
-                model(batch.pixels, trial.method.names(task.classes)), batch.labels
-            )
+            loss = F.cross_entropy(model(batch.pixels, task.classes), batch.labels)
             squares.append(torch.autograd.grad(loss, model.clip.visual.proj)[0] ** 2)
         per_task.append(((squares[0] + squares[1]) / 2).clamp(max=0.01))
         fisher = trial.clients[0]["fisher/clip.visual.proj"]

@@ -16,10 +16,11 @@ from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.check.world import ARCHITECTURE
 from fedduet.core.errors import UserError
 from fedduet.evaluation.inversion import invert
-from fedduet.paper import output
+from fedduet.paper import request
 from fedduet.paper.experiments import TARGETS
 from fedduet.paper.output import Output
 from fedduet.paper.printed import printed, printed_values
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.jobs import Run
 
@@ -34,9 +35,7 @@ def paper(tmp_path_factory):
 
 def test_the_paper_preset_plans_one_cell_for_every_printed_number(paper):
     specs = [spec for section in paper.sections for _, own in section.parts for spec in own]
-    tables = [
-        s for own in paper.sections if not own.target.drawing for _, ss in own.parts for s in ss
-    ]
+    tables = [s for own in paper.sections if not own.drawing for _, ss in own.parts for s in ss]
     found = Counter(theirs.key for spec in tables if (theirs := printed(spec.key)))
     assert found == Counter(theirs.key for own in printed_values().values() for theirs in own)
     assert found.total() == 899
@@ -46,13 +45,13 @@ def test_the_paper_preset_plans_one_cell_for_every_printed_number(paper):
 
 
 def test_the_printed_numbers_are_the_papers(shared):
-    ours = (output.HERE / "reported.csv").read_bytes()
+    ours = (request.HERE / "reported.csv").read_bytes()
     assert ours == (shared / "paper" / "reported.csv").read_bytes()
 
 
 def test_no_run_is_planned_twice(paper):
     assert sum(isinstance(job, Run) for job in paper.jobs.values()) == PAPER_RUNS
-    jobs = {section.name: set(section.jobs) for section in paper.sections}
+    jobs = {section.name: set(section.paths) for section in paper.sections}
     for name in ("table3", "table4", "table16", "table17", "table18"):
         assert jobs[name] < jobs["table1"]
     for name in ("figure2", "figure3", "figure5", "figure6", "figure7"):
@@ -74,7 +73,7 @@ def test_a_preset_narrows_a_target_and_the_user_replaces_its_lists(tmp_path):
 
 
 def test_figure4_has_20_clients_and_table9_the_pruned_backbone(paper):
-    jobs = {section.name: section.jobs.values() for section in paper.sections}
+    jobs = {name: Output(paper.plan, name).jobs.values() for name in ("figure4", "table9")}
     assert {run.partition.clients for run in jobs["figure4"]} == {20}
     assert {type(run.weights).__name__ for run in jobs["table9"]} == {"Pruned"}
     assert all(run.features.weights == run.weights for run in jobs["table9"] if run.features)
@@ -109,7 +108,7 @@ def test_each_swept_value_changes_what_is_computed(world, outcomes, part):
 def test_pruning_keeps_the_middle_blocks_of_both_towers(tmp_path, tiny_folder):
     def pruned(folder):
         plan = Plan({"backbone": f"local-dir:{folder}"}, tmp_path)
-        path = plan.run("zeroshot", "digits", "iid", 5, 0, pruned=True).weights.ensure(tmp_path)
+        path = ensure(plan.run("zeroshot", "digits", "iid", 5, 0, pruned=True).weights, tmp_path)
         return Backbone.load(path.parent, torch.device("cpu")).model
 
     config = json.loads(json.dumps(ARCHITECTURE))

@@ -13,9 +13,9 @@ from fedduet.data.store import Store
 from fedduet.evaluation.metrics import accuracy_by
 from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.significance import holm, paired_p
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.runs import tracking
-from fedduet.runs.repair import ensure
 from tests import fakes
 
 TWO_PHASES = """
@@ -84,6 +84,10 @@ def test_ours_is_emphasised_and_tested(tmp_path):
     assert "Not comparable" in line("% Test images")
 
 
+def body_and_note(path):
+    return path.read_text().partition(r"\midrule")[2].split(r"\bottomrule")
+
+
 @pytest.mark.parametrize(("rivals", "marked"), [(["fedclip"], 1), (["fedclip", "fedavg"], 0)])
 def test_less_forgetting_is_a_lead_and_each_rival_raises_the_bar(tmp_path, rivals, marked):
     rows = {"methods": ["powder", *rivals], "metrics": "forgetting"}
@@ -93,7 +97,7 @@ def test_less_forgetting_is_a_lead_and_each_rival_raises_the_bar(tmp_path, rival
     output = Output(Plan(config, tmp_path), "main")
     fakes.finish(output, lambda r: [70] * 4 + [70 - lost[r.method][r.partition.seed - 1]])
     output.publish()
-    table = (tmp_path / "main.tex").read_text().partition(r"\midrule")[2]
+    table, _ = body_and_note(tmp_path / "main.tex")
     assert (table.count(r"\dagger"), table.count(r"\ddagger")) == (marked, 0)
 
 
@@ -102,9 +106,9 @@ def test_a_difference_that_no_seed_changes_is_not_tested(tmp_path):
     config = {"ours": "fed_ridge", "seeds": [1, 2, 3], "experiments": {"main": rows}}
     output = Output(Plan(config, tmp_path), "main")
     fakes.finish(output, lambda run: [70 if run.method == "fed_ridge" else 60] * 5).publish()
-    caption, _, table = (tmp_path / "main.tex").read_text().partition(r"\midrule")
+    table, note = body_and_note(tmp_path / "main.tex")
     assert (table.count("dagger"), table.count(r"\S")) == (0, 2)
-    assert "seeds cannot test it" in caption
+    assert "seeds cannot test it" in note
     assert all(line.endswith(",") for line in (tmp_path / "main.csv").read_text().split()[1:])
 
 

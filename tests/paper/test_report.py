@@ -12,7 +12,6 @@ from fedduet.core.errors import UserError
 from fedduet.evaluation import jobs as inversion
 from fedduet.paper import comparison, report
 from fedduet.paper.claims import CLAIMS
-from fedduet.paper.comparison import Filled
 from fedduet.paper.figures.render import draw
 from fedduet.paper.figures.style import LOOKS
 from fedduet.paper.measures import METRICS, Results, Stored
@@ -20,7 +19,7 @@ from fedduet.paper.output import Output
 from fedduet.paper.printed import printed
 from fedduet.paper.verdicts import Check, overall
 from fedduet.pipeline.plan import Plan
-from tests.fakes import finish
+from tests.fakes import finish, measured
 
 SMALL = {"preset": "paper", "datasets": "cifar100", "tasks": 2, "seeds": [0, 1, 2]}
 
@@ -30,7 +29,7 @@ def verdict(folder, words, score, only=lambda job: True, **config):
     order = Output(Plan(SMALL | config, folder), claim.target)
     finish(order, lambda run: [score(run) + 5 * run.partition.seed] * 2, only)
     with patch.object(comparison, "CLAIMS", [claim]):
-        return comparison.findings([Filled(order.sections[0], Results(folder, True))])[0].verdict
+        return comparison.findings([measured(order.sections[0], Results(folder, True))])[0].verdict
 
 
 @pytest.mark.parametrize(
@@ -148,7 +147,8 @@ def test_the_gain_is_over_what_other_images_give(tmp_path):
         "strangers": grey(20, 90, 200, 20),
     }
     inversion.FORMAT.write_arrays(job.output(tmp_path), arrays)
-    assert Results(tmp_path).read(job).gain((0, 0)) == pytest.approx(20)  # a tenth of the error
+    stored = Stored(job.output(tmp_path))
+    assert stored.gain((0, 0, 2)) == pytest.approx(20)  # a tenth of the error
 
 
 def test_the_noise_is_a_one_sided_t_bound():
@@ -161,7 +161,9 @@ def test_a_method_has_one_colour_and_a_band_over_seeds(tmp_path):
     plan, colours = Plan({"seeds": [0, 1]}, tmp_path), set()
     for name in ("figure2", "figure3", "figure4"):
         section = finish(Output(plan, name)).sections[0]
-        axes = draw(section, Results(tmp_path)).figure.axes[name == "figure3"]
+        axes = draw(*measured(section, Results(tmp_path)), Results(tmp_path)).figure.axes[
+            name == "figure3"
+        ]
         colours |= {(line.get_label(), line.get_color()) for line in axes.lines}
         assert len(axes.collections) == len(axes.lines)
     assert len(colours) == len({colour for _, colour in colours}) == len(LOOKS)
@@ -212,7 +214,7 @@ def test_the_report_is_one_page_with_ours_beside_the_papers(finished):
 def test_the_pdf_has_every_table_and_figure(finished, pdflatex):
     order = finished[1]
     order.publish()
-    assert order.is_published()
+    assert order.request.is_published(order.plan.results)
     text = subprocess.check_output(["pdftotext", order.plan.results / "paper.pdf", "-"], text=True)
     assert re.findall(r"Table (\d+):", text) == [str(n) for n in range(1, 21)]
     assert re.findall(r"Figure (\d+):", text) == [str(n) for n in range(2, 8)]
@@ -227,7 +229,7 @@ def test_missing_runs_are_marked_part_way_and_are_an_error_otherwise(tmp_path):
             or "fedduet/digits_iid_T5_seed0" in getattr(job, "name", "")
         ),
     )
-    page = report.write(order, Results(tmp_path, partial=True))[0].decode()
+    page = report.write(order.request, Results(tmp_path, partial=True))[0].decode()
     table1 = page[page.index('id="table1"') : page.index('id="table2"')]
     assert (table1.count("missing (1/2)"), table1.count("missing (0/2)")) == (2, 2)
     assert 'class="best"' not in table1
@@ -255,7 +257,7 @@ def test_each_reading_of_fedduet_gets_its_own_verdict(tmp_path, monkeypatch, met
 
     plan = Plan(SMALL | {"methods": methods}, tmp_path)
     orders = [finish(Output(plan, claim.target), score) for claim in claims]
-    sections = [Filled(order.sections[0], Results(tmp_path)) for order in orders]
+    sections = [measured(order.sections[0], Results(tmp_path)) for order in orders]
     found = [(own.reading, own.verdict) for own in comparison.findings(sections)]
     assert [reading for reading, _ in found] == ["fedduet", "fedduet:released"] * 2
     expected = ["not run", "holds"] * 2 if methods else ["fails", "holds", "fails", "not run"]

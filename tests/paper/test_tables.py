@@ -7,9 +7,10 @@ import pytest
 from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.paper.latex import escape
+from fedduet.paper.measures import Results
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
-from tests.fakes import finish
+from tests.fakes import finish, measured
 
 SMALL = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 2}
 LAST = {"fedclip": 60, "powder": 70, "fedduet": 65, "fed_ridge": 90}
@@ -173,3 +174,11 @@ def test_a_wide_table_spans_both_columns_of_a_paper(tmp_path, pdflatex, partitio
     (tmp_path / "page.tex").write_text(page)
     subprocess.run([*pdflatex, "page.tex"], cwd=tmp_path, check=True)
     assert "Overfull" not in (tmp_path / "page.log").read_text()
+
+
+def test_an_average_column_is_the_mean_of_its_rows_own_metrics(tmp_path):
+    output = finish(Output(Plan({"methods": "fedclip"}, tmp_path), "table3"))
+    _, cells = measured(output.sections[0], Results(tmp_path))
+    *recalls, average = cells["value"]
+    assert len(set(recalls)) == 6
+    assert average == pytest.approx(sum(recalls) / 6)

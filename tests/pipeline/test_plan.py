@@ -41,7 +41,8 @@ def test_the_paper_preset_plans_the_whole_grid_once(tmp_path):
 
 def test_features_are_shared_by_methods_partitions_and_seeds(tmp_path):
     runs = Output(Plan({"preset": "paper"}, tmp_path), "table1").jobs.values()
-    assert len({run.features.key for run in runs if run.features}) == 2
+    assert len({run.features.key for run in runs if run.features}) == 2 * 2
+    assert {run.method for run in runs if run.features and run.features.test_only} == {"zeroshot"}
     tuned = {run.method for run in runs if not run.features}
     assert tuned >= {*FULL_TUNING, "fedduet", "local_only"}
     assert not tuned & {*PEFT, *REFERENCES} - {"fedduet", "local_only"}

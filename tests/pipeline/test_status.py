@@ -15,6 +15,7 @@ from fedduet.cli import main
 from fedduet.cli.console import logging_to
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
+from fedduet.federation.record import Record
 from fedduet.paper.output import Output
 from fedduet.pipeline import gpus
 from fedduet.pipeline import progress as attempt
@@ -24,7 +25,6 @@ from fedduet.pipeline.progress import Attempt, standing
 from fedduet.pipeline.status import describe
 from fedduet.runs.bundle import RUNS
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import Record
 from tests import fakes
 from tests.project import wait_for
 
@@ -128,7 +128,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(tmp_path, monkeypat
 
 def test_each_job_takes_a_gpu_of_its_own_or_waits(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(gpus.tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setenv(gpus.VISIBLE, "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(gpus, "visible", lambda: ["3", "GPU-a1"])
     caplog.set_level(logging.INFO, "fedduet")
     taken = []
@@ -150,10 +150,10 @@ def test_the_visible_gpus_are_the_environments_or_else_the_drivers(tmp_path, mon
     (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0; echo 1; echo 2\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv(gpus.VISIBLE, raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert gpus.visible() == ["0", "1", "2"]
     for value, expected in (("2, 0", ["2", "0"]), ("", []), ("-1", [])):
-        monkeypatch.setenv(gpus.VISIBLE, value)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
         assert gpus.visible() == expected
 
 
@@ -170,7 +170,7 @@ def test_a_larger_job_asks_for_more(tmp_path):
 
 def test_without_a_gpu_a_job_asks_for_the_time_that_two_cores_need(tmp_path):
     plan = Plan({"preset": "paper"}, tmp_path)
-    run, inversion = plan.run("zeroshot", "cifar100", "iid", 5, 1), plan.inversion("cifar100", 1)
+    run, inversion = plan.run("fedclip", "cifar100", "iid", 5, 1), plan.inversion("cifar100", 1)
     assert workload.minutes(run.features, on_cpu=True) == 30 + 334  # 60,000 at three a second
     assert workload.minutes(inversion, on_cpu=True) == 30 + 67  # 4 pictures, 1,000 steps of 1 s
     assert workload.minutes(run.data, on_cpu=True) == workload.minutes(run.data)
@@ -180,7 +180,7 @@ def test_no_measured_run_outlasted_its_request_for_a_cpu():
     records = [Record.read(path) for path in (ROOT / "measured").glob(RUNS)]
     assert records
     for record in records:
-        asked = workload.minutes(Run(**record.run), on_cpu=True)
+        asked = workload.minutes(Run.from_record(record.run), on_cpu=True)
         assert sum(record.seconds.values()) < 60 * asked, record.key
 
 

@@ -5,28 +5,31 @@ import io
 import os
 import shutil
 import subprocess
+import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import fedduet
 from fedduet import api
 from fedduet.check.world import pattern_store
 from fedduet.cli import main
 from fedduet.core.errors import UserError
 from fedduet.core.source_code import ROOT
 from fedduet.data.store import Store
-from fedduet.paper.cells import as_csv
+from fedduet.federation.record import Record
+from fedduet.paper.csv_files import as_csv
 from fedduet.paper.experiments import TARGETS
 from fedduet.paper.measures import Results
 from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.report import write
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.cost.work import megabytes
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import FULL_TUNING
 from fedduet.runs.jobs import Run
-from fedduet.runs.record import Record
-from fedduet.runs.repair import ensure
 from tests import fakes
 from tests.project import call, edit
 
@@ -51,7 +54,11 @@ def test_an_own_method_is_in_every_comparison_and_changes_no_other_run(tmp_path)
     assert {job.method for key, job in order.jobs.items() if key not in before} == {"promptfl"}
     assert before < set(order.jobs)
     for section in order.sections:
-        rows = {job.method for job in section.jobs.values() if isinstance(job, Run)}
+        rows = {
+            job.method
+            for job in Output(order.plan, section.name).jobs.values()
+            if isinstance(job, Run)
+        }
         assert ("promptfl" in rows) == any(part.methods for part in TARGETS[section.name].parts)
 
 
@@ -112,7 +119,9 @@ def test_awkward_names_stay_text(config, tmp_path, pdflatex):
     assert (tmp_path / "mine.tex").read_text().count(r"R\&D\_50\% \textless{}b\textgreater{}") == 4
     assert AWKWARD in subprocess.getoutput(f"pdftotext {tmp_path}/figure2.pdf -")
 
-    page, comparison, claims = write(Output(plan, "report"), Results(tmp_path, partial=True))
+    page, comparison, claims = write(
+        Output(plan, "report").request, Results(tmp_path, partial=True)
+    )
     assert "<th>R&amp;D_50% &lt;b&gt;</th>" in page.decode()
     assert AWKWARD not in page.decode()
     assert 'id="mine"' in page.decode()
@@ -205,11 +214,14 @@ def test_train_and_predict_from_the_command_line(config, tmp_path, capsys, monke
 def test_init_overwrites_nothing_and_its_presets_are_the_ones_in_force(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     main(["init", "."])
-    edit(preset := tmp_path / "workflow/presets/demo.yaml", "rounds: 2", "rounds: 7")
-    assert Plan({}).config.rounds == 7
-    with pytest.raises(SystemExit):
-        main(["init", "."])
-    assert "rounds: 7" in preset.read_text()
+    assert not list(tmp_path.rglob("*.smk"))
+    (tmp_path / "workflow/presets/mine.yaml").write_text("rounds: 7")
+    (tmp_path / "config.yaml").write_text("preset: mine")
+    assert Plan({"preset": "mine"}).config.rounds == 7
+    (tmp_path / "Snakefile").unlink()
+    main(["init", "."])
+    assert (tmp_path / "config.yaml").read_text() == "preset: mine"
+    assert "include: RULES" in (tmp_path / "Snakefile").read_text()
 
 
 def test_all_that_build_on_fedavg_ask_for_its_memory(tmp_path):
@@ -262,3 +274,24 @@ def test_planning_sees_what_python_sees_and_then_needs_no_torch(tmp_path):
         assert f"length: {8 * factor}" in listed()
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     assert "length: 24" in listed()
+
+
+@pytest.mark.parametrize(
+    "file", ["v1/promptfl.py", "v2/examples/promptfl.py", "v2/examples/lora.py"]
+)
+def test_the_examples_of_earlier_releases_run_unchanged(file, config, tmp_path):
+    old = ROOT / "tests" / "samples" / file
+
+    def record(path):
+        how = config | {"own_methods": [path], "rounds": 1}
+        return api.train(path.stem, config=how, results=tmp_path).record
+
+    assert record(old).counts.packed() == record(ROOT / "examples" / old.name).counts.packed()
+
+
+def test_every_public_name_has_one_home_and_torch_waits_until_it_is_needed():
+    for name in fedduet.HOMES:
+        assert getattr(fedduet, name) is vars(import_module(fedduet.HOMES[name]))[name]
+    assert fedduet.Record is Record
+    script = "import sys\nfrom fedduet import About, TrainSettings\nprint('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

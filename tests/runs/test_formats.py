@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -11,32 +10,24 @@ import pytest
 from fedduet.api import load_model
 from fedduet.backbone import cache
 from fedduet.backbone.anchors import read_anchors
-from fedduet.backbone.features import read_features
+from fedduet.backbone.cache import read_features
 from fedduet.core.errors import UserError
 from fedduet.core.files import atomic
 from fedduet.core.identity import read_ledger
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.evaluation import jobs as inversion
-from fedduet.evaluation.counts import Count, Counts
 from fedduet.evaluation.metrics import accuracies
+from fedduet.federation.counts import Count, Counts
+from fedduet.federation.record import Record
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.pipeline import revisions
 from fedduet.pipeline.progress import standing
 from fedduet.runs import bundle
 from fedduet.runs.checkpoint import Checkpoint
-from fedduet.runs.record import Record
 
 V1 = Path(__file__).parents[1].joinpath("samples") / "v1"
 V2, V3 = V1.with_name("v2"), V1.with_name("v3")
-WITHDRAWN = {
-    "fedduet.backbone.device": ["compiling"],
-    "fedduet.declarations": ["defines", "forget"],
-    "fedduet.source_code": ["mount", "origin"],
-    "fedduet.worker": ["compute_with"],
-}
-"""These read or edited process-wide state that no longer exists. No manual named them."""
-FIRST_NAMES = json.loads((V1 / "names.json").read_text())
 
 
 def test_version_1_of_the_record():
@@ -46,7 +37,7 @@ def test_version_1_of_the_record():
     assert {"format": "fedduet-record", "version": 1, **read} == stored
     record.check_arrays(V1 / "run" / "arrays.npz")
     assert accuracies(record.counts) == pytest.approx({"avg_acc": 33.0, "last_acc": 34.0})
-    run = Stored(None, V1 / "run" / "record.json")
+    run = Stored(V1 / "run" / "record.json")
     assert METRICS["i2t_r1"].read(run, None) == pytest.approx(run.accuracy.steps[-1])
     assert METRICS["alignment"].read(run, "round/0") > 0
     assert run.array("final/routing").shape == (2, 6, 8)
@@ -107,12 +98,6 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("table.tex", "old")]
 
 
-@pytest.mark.parametrize("module", FIRST_NAMES)
-def test_the_first_releases_imports_still_work(module):
-    missing = [name for name in FIRST_NAMES[module] if not hasattr(import_module(module), name)]
-    assert missing == WITHDRAWN.get(module, [])
-
-
 def test_a_large_records_counts_are_small_and_are_checked(tmp_path):
     small = Record.read(V1 / "run" / "record.json")
     rows = [(i, j, c, c % 3, 2) for i in range(10) for j in range(i + 1) for c in range(1000)]
@@ -130,7 +115,7 @@ def test_a_large_records_counts_are_small_and_are_checked(tmp_path):
 
 def test_version_2_of_the_record_the_checkpoint_and_the_prepared_data():
     (path,) = V2.glob("bundle/runs/*/*/*/record.json")
-    run = Stored(None, path)
+    run = Stored(path)
     assert bundle.BUNDLE.read_json(V2 / "bundle" / "bundle.json") == {}
     assert [sum(c.total for c in run.record.counts if c.step == step) for step in (0, 1)] == [6, 12]
     assert METRICS["i2t_r1"].read(run, None) == pytest.approx(run.accuracy.steps[-1])

@@ -23,13 +23,14 @@ from fedduet.cli import main
 from fedduet.core.errors import Damaged, Stopped, UserError
 from fedduet.core.files import locked
 from fedduet.data.store import Store
+from fedduet.federation.record import ARRAYS, Record
+from fedduet.paper.due import write_request
 from fedduet.paper.output import Output
-from fedduet.paper.request import write_request
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
-from fedduet.runs.record import ARRAYS, Record
-from fedduet.runs.repair import damaged
+from fedduet.runs.damage import damaged
 from fedduet.runs.train import Training
 from tests import fakes
 from tests.project import TABLE, copy_project, snakemake, wait_for
@@ -58,7 +59,7 @@ def zero_second_half(path):
 
 
 def test_features_resume_after_a_stop(config, tmp_path, monkeypatch, passes):
-    store = Store(Plan(config, tmp_path).data("digits").ensure(tmp_path))
+    store = Store(ensure(Plan(config, tmp_path).data("digits"), tmp_path))
     backbone = Backbone(tiny_model(), torch.device("cpu"))
     features.write_features(whole := tmp_path / "whole/manifest.json", store, backbone)
     counting = Backbone.frozen_features
@@ -94,9 +95,9 @@ def test_the_last_blocks_tokens_are_open_clips():
 
 def test_another_cap_or_a_validation_split_reuses_features_and_images(config, tmp_path, passes):
     def cached(results, **keys):
-        run = Plan(config | keys, results).run("zeroshot", "digits", "iid", 2, 0)
+        run = Plan(config | keys, results).run("fed_ridge", "digits", "iid", 2, 0)
         passes.clear()
-        return run, read_features(run.features.ensure(results), "image")
+        return run, read_features(ensure(run.features, results), "image")
 
     cached(tmp_path)
     _, larger = cached(tmp_path, train_per_class=4)
@@ -111,6 +112,17 @@ def test_another_cap_or_a_validation_split_reuses_features_and_images(config, tm
     assert all(split.encoded(i) == whole.encoded(rows[n]) for i, n in enumerate(split.names))
     cached(tmp_path, mixed_precision="always", train_per_class=2)
     assert sum(passes) == 300
+
+
+def test_zero_shot_encodes_only_the_test_images_and_others_reuse_them(config, tmp_path, passes):
+    plan = Plan(config, tmp_path)
+    tested, whole = (plan.run(m, "digits", "iid", 2, 0).features for m in ("zeroshot", "fed_ridge"))
+    features = read_features(ensure(tested, tmp_path), "image")
+    is_test = Store(tested.data.output(tmp_path)).is_test
+    assert sum(passes) == is_test.sum() < len(is_test)
+    every = read_features(ensure(whole, tmp_path), "image")
+    assert np.array_equal(every[is_test], features[is_test])
+    assert sum(passes) == len(is_test)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -198,7 +210,7 @@ def test_clean_lists_what_is_unused_and_removes_it_only_when_told(tmp_path, monk
     for cap in (16, 3):
         plan = Plan({"methods": "zeroshot", "partitions": "iid", "train_per_class": cap}, results)
         (run,) = fakes.finish(Output(plan, "table1")).jobs.values()
-        run.data.ensure(results)
+        ensure(run.data, results)
         jobs += [run.data, run]
 
     def left(*flags):

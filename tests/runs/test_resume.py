@@ -16,13 +16,14 @@ import torch
 
 from fedduet.core.errors import Damaged, Stopped, UserError
 from fedduet.federation.loop import Federation
+from fedduet.federation.record import ARRAYS, FORMAT, Record
 from fedduet.paper.output import Output
+from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import method_names
 from fedduet.runs import checkpoint
-from fedduet.runs.checkpoint import Checkpoint, Keeper
+from fedduet.runs.checkpoint import Checkpoint, Checkpointer
 from fedduet.runs.jobs import CHECKPOINT
-from fedduet.runs.record import ARRAYS, FORMAT, Record
 from tests import fakes
 from tests.interrupted import build_and_signal
 
@@ -38,7 +39,7 @@ def plan(tiny_folder, tmp_path_factory):
 def prepared(plan, method, seed=0):
     run = plan.run(method, "digit_domains", "beta0.5", 2, seed)
     for job in run.inputs():
-        job.ensure(plan.results)
+        ensure(job, plan.results)
     shutil.rmtree(folder := run.output(plan.results).parent, ignore_errors=True)
     return run, folder
 
@@ -107,17 +108,17 @@ def test_a_cut_checkpoint_is_named_and_the_run_starts_again(plan, caplog):
 def test_a_run_that_is_stopped_after_every_client_ends_as_one_left_alone(plan, method, monkeypatch):
     run, folder = prepared(plan.varied({"rounds": 2}), method)
     run.build(plan.results)
-    alone, offer, stops = outcome(folder), Keeper.offer, []
+    alone, offer, stops = outcome(folder), Checkpointer.offer, []
     shutil.rmtree(folder)
 
-    def save_and_stop(keeper, saved):
-        offer(keeper, saved)
+    def save_and_stop(checkpointer, saved):
+        offer(checkpointer, saved)
         if any(owner.startswith("upload/") for owner in saved.states):
             stops.append(saved.task)
             raise Stopped
 
     monkeypatch.setattr(checkpoint, "OVERHEAD", math.inf)
-    monkeypatch.setattr(Keeper, "offer", save_and_stop)
+    monkeypatch.setattr(Checkpointer, "offer", save_and_stop)
     turns = sum(len(entry["clients"]) for entry in alone[1] if entry["exchange"] != "deploy")
     for _ in range(turns):
         with pytest.raises(Stopped):
@@ -178,12 +179,12 @@ def test_a_checkpoint_keeps_types_and_stores_a_shared_tensor_once(tmp_path):
 def test_a_state_that_was_overwritten_since_its_round_is_not_saved(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "OVERHEAD", 1e-9)
     weights = torch.zeros(2)
-    with pytest.raises(Stopped), Keeper(tmp_path / CHECKPOINT) as keeper:
+    with pytest.raises(Stopped), Checkpointer(tmp_path / CHECKPOINT) as checkpointer:
         for rounds in (1, 2):
-            keeper.offer(Checkpoint(0, rounds, {"server": {"w": weights}}, {}, {}))
+            checkpointer.offer(Checkpoint(0, rounds, {"server": {"w": weights}}, {}, {}))
         weights += 1
         raise Stopped
-    assert keeper.latest().rounds == 1
+    assert checkpointer.latest().rounds == 1
 
 
 def test_no_pickle_is_loaded_from_a_checkpoint_or_a_result(tmp_path):

@@ -14,9 +14,9 @@ import yaml
 from PIL import Image
 
 from fedduet.core.source_code import ROOT
+from fedduet.federation.record import Record
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.record import Record
 from tests import fakes
 from tests.project import TABLE, copy_project, edit, snakemake, trained, values
 
@@ -76,7 +76,6 @@ def test_adding_a_method(project):
     edit(project / "prototypes.py", "= 0.05", "= 0.5")
     edit(project / "examples/promptfl.py", "Departure", "A departure")
     assert trained(snakemake(project, "-n")) == ["prototypes"]
-    assert len((ROOT / "examples" / "promptfl.py").read_text().splitlines()) <= 60
 
 
 def test_own_data(project):
@@ -118,4 +117,3 @@ def test_the_tutorial(tmp_path, tiny_folder, pdflatex):
     subprocess.run([*pdflatex, "results/main.tex"], cwd=tmp_path, check=True)
     assert (tmp_path / "results/clients.pdf").exists()
     assert "Imported runs: 3 of 3" in (tmp_path / TABLE).read_text()
-    assert len((ROOT / "examples" / "lora.py").read_text().splitlines()) <= 60

@@ -13,10 +13,10 @@ import pytest
 
 from fedduet.check import stand_ins
 from fedduet.core.source_code import ROOT
+from fedduet.federation.record import Record
 from fedduet.paper.output import Output
 from fedduet.pipeline.cost import work as workload
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.record import Record
 from tests.conftest import need
 from tests.project import TABLE, copy_project, edit, values, wait_for
 

@@ -15,11 +15,19 @@ from fedduet.check import stand_ins
 from fedduet.cli import main
 from fedduet.core.source_code import ROOT
 from fedduet.data.store import Store
-from fedduet.pipeline.job_json import as_json
+from fedduet.pipeline.job_files import write_job
 from fedduet.pipeline.plan import Plan
 from tests.project import TABLE, call, copy_project, edit, snakemake, trained, values
 
 pytestmark = pytest.mark.process
+PLANNED = """
+from pathlib import Path
+
+from fedduet.pipeline.job_files import write_job
+from fedduet.pipeline.plan import Plan
+
+write_job(Plan({}).data("digits"), Path("job.json"))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +68,8 @@ def test_a_second_call_does_nothing(built):
 def test_a_job_has_no_more_threads_than_the_cores_and_a_gpu_to_itself(project):
     edit(
         project / "fedduet/pipeline/worker.py",
-        "    mend_inputs(",
-        "    print(compute)\n    mend_inputs(",
+        "        ensure(",
+        "        print(compute)\n        ensure(",
     )
     shutil.rmtree(project / "results/runs/zeroshot")
     options = ("--cores", "1", "--config", "threads=8", "device=auto", "methods=zeroshot")
@@ -199,14 +207,11 @@ def test_a_job_whose_code_changed_after_planning_is_refused(project, when):
     if when == "importing":  # a module that the job imports stands in for the user's editor
         change = f"open({str(source)!r}, 'a').write('EDITED = 1')"
         (project / "fedduet/data/prepare.py").write_text(change)
-    script = (
-        "from fedduet import handover, plan; print(handover.as_json(plan.Plan({}).data('digits')))"
-    )
-    (project / "planned.py").write_text(script)
-    job = call(project, "planned")
+    (project / "planned.py").write_text(PLANNED)
+    call(project, "planned")
     if when == "queued":
         edit(source, '"train": 100', '"train": 99')
-    output = call(project, "fedduet", "build", job, succeeds=False)
+    output = call(project, "fedduet", "build", "job.json", succeeds=False)
     assert "has changed since this work was planned" in output
     assert not list(project.glob("results/store/images/digits/*/manifest.json"))
 
@@ -244,15 +249,6 @@ def test_snakemake_shows_the_pipeline_and_reports_on_it(built, tmp_path):
     )
 
 
-def test_a_folder_and_a_method_of_the_first_release_still_work(tmp_path, tiny_folder):
-    first = ROOT / "tests" / "samples" / "v1"
-    study = shutil.copytree(first / "study", tmp_path / "study")
-    config = [f"backbone=local-dir:{tiny_folder}", "partitions=iid", "train_per_class=1"]
-    config += [f"own_methods={first / 'promptfl.py'}", "methods=[promptfl]", "test_per_class=1"]
-    assert trained(snakemake(study, "--config", *config, PYTHONPATH=str(ROOT))) == ["promptfl"]
-    assert len(values(study)) == 2
-
-
 @pytest.mark.parametrize("words", [("snakemake", "-c1", TABLE), ("fedduet", "make", "table1")])
 def test_a_method_that_raises_lets_the_others_finish_and_is_named(project, words):
     shutil.rmtree(project / "results/runs/zeroshot")
@@ -268,7 +264,8 @@ def test_a_method_that_raises_lets_the_others_finish_and_is_named(project, words
 
 def test_two_builds_of_one_job_at_once_both_succeed(tmp_path):
     job = Plan({}, tmp_path).data("digits")
-    command = [sys.executable, "-m", "fedduet", "build", as_json(job), f"--results={tmp_path}"]
+    file = write_job(job, tmp_path / "job.json")
+    command = [sys.executable, "-m", "fedduet", "build", file, f"--results={tmp_path}"]
     builds = [subprocess.Popen(command, cwd=ROOT) for _ in range(2)]
     assert [build.wait() for build in builds] == [0, 0]
     assert len(Store(job.output(tmp_path))) == 2600

@@ -39,6 +39,23 @@ rule prepare:
         BUILD
 
 
+rule count:
+    """A dataset's numbers of classes and images."""
+    input:
+        images=stored("data"),
+    output:
+        "results/sizes/{key}/sizes.json",
+    log:
+        "results/logs/count/{key}.log",
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
 rule partition:
     """Which client holds each training image."""
     input:

@@ -10,7 +10,7 @@ def request(name):
         sys.exit(f"fedduet: cannot plan {name}: {error}")
     if not workflow.is_main_process:
         return str(request_file(output))
-    return str(write_request(output, Path(".snakemake", "fedduet") if only_looking() else None))
+    return str(write_request(output, SCRATCH if only_looking() else None))
 
 
 def records(name):
@@ -22,8 +22,10 @@ def records(name):
 def reported(name):
     """The output's files. `snakemake --report` shows the copies at the top of the results."""
     category = "Figures" if files(name, PLAN)[0].endswith(".pdf") and name != "paper" else "Tables"
-    shown = {path: report(str(path), category=category) for path in outputs(PLAN, name)}
-    return [shown[path] if path.parent == RESULTS else str(path) for path in shown]
+    return [
+        report(str(path), category=category) if path.parent == RESULTS else str(path)
+        for path in places(RESULTS, PLAN.config.preset, files(name, PLAN))
+    ]
 
 
 def everything(wildcards):

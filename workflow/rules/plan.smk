@@ -4,25 +4,27 @@ import os
 import shutil
 import sys
 from functools import cache
+from pathlib import Path
 
 from snakemake.exceptions import WorkflowError
 from snakemake.settings.types import DeploymentMethod
 
-sys.path.insert(0, workflow.basedir)
-
 from fedduet.config.yaml_files import layered
 from fedduet.core.errors import UserError
+from fedduet.core.source_code import LAYOUT
 from fedduet.data.jobs import Archive
-from fedduet.paper.output import Output, checked_plan, files, names, outputs, target_names
-from fedduet.paper.request import write_request, request_file
+from fedduet.paper.output import Output, checked_plan, files, names, target_names
+from fedduet.paper.request import places
+from fedduet.paper.due import request_file, write_request
 from fedduet.pipeline import gpus
 from fedduet.pipeline.conda import link_library, with_torch
 from fedduet.pipeline.cost import work
 from fedduet.pipeline.lost_jobs import watch_for_lost_jobs
 from fedduet.pipeline.status import failures
-from fedduet.pipeline.job_json import as_json, build_options
+from fedduet.pipeline.job_files import read_job, write_job
 
 RESULTS = Path("results")
+SCRATCH = Path(".snakemake", "fedduet")
 
 try:
     # Snakemake has read these files too, but takes 042 for 34, and accepts a key written twice.
@@ -44,17 +46,17 @@ if "gpu" not in workflow.global_resources and (present := gpus.visible()):
     workflow.register_resource("gpu", len(present))
 
 # Snakemake would read braces in the checkout's path as wildcards.
-HOME = str(workflow.basedir).replace("{", "{{").replace("}", "}}")
+HOME = str(LAYOUT).replace("{", "{{").replace("}", "}}")
 ENVIRONMENT = Path(HOME, "envs", "environment.yaml")
 IN_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
 if IN_CONDA and (build := os.getenv("FEDDUET_TORCH")):
     try:
-        ENVIRONMENT = with_torch(build, Path(".snakemake", "fedduet"))
+        ENVIRONMENT = with_torch(build, SCRATCH)
     except UserError as error:
         sys.exit(f"fedduet: {error}")
 IN_SLURM_JOB = workflow.remote_exec and "SLURM_JOB_ID" in os.environ
 # Jobs run the code that their keys were made from. A conda environment has no fedduet of its own.
-CODE = link_library(Path(".snakemake", "fedduet")) if IN_CONDA else workflow.basedir
+CODE = link_library(SCRATCH) if IN_CONDA else workflow.basedir
 PATHS = os.pathsep.join(filter(None, [str(CODE), os.getenv("PYTHONPATH")]))
 PYTHON = "python" if IN_CONDA else sys.executable
 FEDDUET = ["env", f"PYTHONPATH={PATHS}", PYTHON, "-P", "-m", "fedduet"]
@@ -85,26 +87,37 @@ def planned_output(name):
     return Output(PLAN, name)
 
 
+def job_file(key):
+    return SCRATCH / "jobs" / f"{key}.json"
+
+
+@cache
+def job_with(key):
+    """The call that plans a job writes it to a file. A cluster's node reads it from there."""
+    if key in PLAN.jobs and workflow.is_main_process:
+        write_job(PLAN.jobs[key], job_file(key))
+        return PLAN.jobs[key]
+    try:
+        return read_job(job_file(key))
+    except FileNotFoundError:
+        raise WorkflowError(f"no job with the key {key} has been planned. Name a table or figure.")
+    except UserError as error:
+        raise WorkflowError(str(error))
+
+
 def planned(wildcards):
-    """A cluster job starts from its key alone, and plans until it finds that."""
-    failures = []
-    for name in NAMES:
-        if wildcards.key not in PLAN.jobs:
-            try:
-                planned_output(name)
-            except UserError as error:
-                failures.append(f"cannot plan {name}: {error}")
-    if wildcards.key not in PLAN.jobs:
-        raise WorkflowError(
-            f"no job has the key {wildcards.key}: the code or the configuration has changed.",
-            *failures,
-        )
-    return PLAN.jobs[wildcards.key]
+    return job_with(wildcards.key)
 
 
 def command(wildcards):
-    options = build_options(PLAN.config) + ["--requeue"] * IN_SLURM_JOB
-    return [*FEDDUET, "build", as_json(planned(wildcards)), *options]
+    """The options say how to compute, and so are in no job."""
+    words = [*FEDDUET, "build", str(job_file(planned(wildcards).key))]
+    words += [f"--device={PLAN.config.device}", *(f"--track={name}" for name in PLAN.config.track)]
+    if PLAN.config.compile:
+        words.append("--compile")
+    if IN_SLURM_JOB:
+        words.append("--requeue")
+    return words
 
 
 def short_runs(wildcards):

@@ -24,5 +24,6 @@ def restyled(entry: Entry, part: int) -> Entry:
 
 
 def _load(entry: Entry, style: str) -> bytes:
-    STYLES[style](Image.open(io.BytesIO(entry.load()))).save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    STYLES[style](Image.open(io.BytesIO(entry.load()))).save(buffer, "PNG")
     return buffer.getvalue()

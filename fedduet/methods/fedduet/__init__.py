@@ -31,8 +31,13 @@ class FedDuet(AsWritten):
     """Either reading, as the settings say. A subclass's changes apply to both."""
 
     def __new__(cls, settings: Settings, setup: Setup) -> Any:
-        kind: Any = type(cls.__name__, (cls, Released), {}) if settings.as_released else cls
-        return super().__new__(kind)
+        if not settings.as_released:
+            return super().__new__(cls)
+
+        class AsReleased(cls, Released):  # type: ignore[valid-type, misc]
+            """The released code's steps replace the paper's, and a subclass's replace both."""
+
+        return super().__new__(AsReleased)
 
 
 METHOD = FedDuet

@@ -127,7 +127,8 @@ class Powder(Method[Settings]):
         return server["correlation"][order[: self.settings.top_k]]
 
     def send(self, server: State, turn: Turn) -> Message:
-        rows = self.nearest(server, held := server[f"own/{turn.client}"])
+        held = server[f"own/{turn.client}"]
+        rows = self.nearest(server, held)
         return {
             **self.mixtures(server, rows),
             "shares": rows[:, held],

@@ -1,28 +1,30 @@
 """t-SNE of the final test features: Figure 6."""
 
-from collections.abc import Sequence
-
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from fedduet.core.errors import UserError
-from fedduet.paper.cells import Cell, as_csv
+from fedduet.federation.record import EMBEDDINGS
+from fedduet.paper.csv_files import as_csv
 from fedduet.paper.figures.style import LOOKS, WIDTH, Drawing, legend
+from fedduet.paper.frame import rows
 from fedduet.paper.measures import Results
-from fedduet.runs.record import EMBEDDINGS
 
 
 class NoEmbeddings(UserError):
     """The report shows this in place of the figure."""
 
 
-def draw(cells: Sequence[Cell], results: Results) -> Drawing:
+def draw(cells: pd.DataFrame, results: Results) -> Drawing:
     from sklearn.manifold import TSNE  # slow to import
 
-    figure, rows = Figure((WIDTH, 4.2)), []
+    figure, table = Figure((WIDTH, 4.2)), []
     looks = list(LOOKS.values())[:12]
-    for axes, cell in zip(figure.subplots(1, len(cells), squeeze=False)[0], cells, strict=True):
-        run, labels = results.read(cell.spec.job), cell.spec.labels
+    for axes, cell in zip(
+        figure.subplots(1, len(cells), squeeze=False)[0], rows(cells), strict=True
+    ):
+        run, labels = results.read(cell.path), cell.labels
         if not run.has_array(EMBEDDINGS):
             raise NoEmbeddings(
                 f"{run.job.name} was exported without the embeddings that Figure 6 draws. Where "
@@ -38,8 +40,6 @@ def draw(cells: Sequence[Cell], results: Results) -> Drawing:
         title = f"{labels['dataset']}, {labels['partition']}, {labels['tasks']}"
         axes.set(title=title, xticks=[], yticks=[], box_aspect=1)
         axes.spines[:].set(visible=True, color="#BBBBBB")
-        rows += [
-            [*cell.spec.key[1:4], t, *xy] for t, xy in zip(tasks, points.tolist(), strict=True)
-        ]
+        table += [[*cell.key[1:4], t, *xy] for t, xy in zip(tasks, points.tolist(), strict=True)]
     legend(figure)
-    return Drawing(figure, as_csv(["dataset", "partition", "tasks", "task", "x", "y"], rows))
+    return Drawing(figure, as_csv(["dataset", "partition", "tasks", "task", "x", "y"], table))

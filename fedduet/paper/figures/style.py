@@ -1,16 +1,14 @@
 """What all figures share: each method's look, and the frame around a drawing."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedduet.paper.cell_specs import CellSpec
-from fedduet.paper.cells import Cell
+from fedduet.paper.frame import Row, rows
 from fedduet.plugins.registry import FULL_TUNING
 
 WIDTH = 7.0
@@ -53,31 +51,24 @@ class Drawing(NamedTuple):
     csv: bytes
 
 
-def look(spec: CellSpec) -> dict[str, Any]:
-    spare = zlib.crc32(spec.arm.row.encode())
-    colour, marker = LOOKS.get(spec.arm.row, (SPARE[spare % len(SPARE)], "1234"[spare % 4]))
+def look(cell: Row) -> dict[str, Any]:
+    spare = zlib.crc32(cell.arm.row.encode())
+    colour, marker = LOOKS.get(cell.arm.row, (SPARE[spare % len(SPARE)], "1234"[spare % 4]))
     return {
         "color": colour,
         "marker": marker,
         "markersize": 3.5,
-        "linestyle": "--" if spec.reference else ":" if spec.arm.row in FULL_TUNING else "-",
-        "linewidth": 1.8 if spec.arm.ours or spec.ours else 1,
-        "zorder": 3 if spec.arm.ours or spec.ours else 2,
-        "label": spec.arm.label + " (ours)" * spec.ours,
+        "linestyle": "--" if cell.reference else ":" if cell.arm.row in FULL_TUNING else "-",
+        "linewidth": 1.8 if cell.arm.ours or cell.ours else 1,
+        "zorder": 3 if cell.arm.ours or cell.ours else 2,
+        "label": f"{cell.arm.label} (ours)" if cell.ours else cell.arm.label,
     }
 
 
-def grouped(cells: Iterable[Cell], *axes: str) -> dict[str, list[Cell]]:
-    groups = defaultdict(list)
-    for cell in cells:
-        groups[", ".join(cell.spec.labels[axis] for axis in axes)].append(cell)
-    return groups
-
-
-def band(axes: Axes, x: Sequence[float], cells: Sequence[Cell], **changes: Any) -> None:
+def band(axes: Axes, x: Sequence[float], cells: pd.DataFrame, **changes: Any) -> None:
     """One method's line, in a band of one standard deviation."""
-    style = look(cells[0].spec) | changes
-    mean, std = np.array([(cell.value, cell.std) for cell in cells]).T
+    style = look(rows(cells)[0]) | changes
+    mean, std = cells["value"], cells["std"]
     axes.plot(x, mean, **style)
     axes.fill_between(x, mean - std, mean + std, color=style["color"], alpha=0.15, linewidth=0)
 

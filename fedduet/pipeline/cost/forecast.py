@@ -10,7 +10,7 @@ from fedduet.core.job import Job, with_inputs
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
 from fedduet.evaluation.jobs import Inversion
-from fedduet.pipeline.cost.work import duration, images
+from fedduet.pipeline.cost.work import duration, encoded, images
 from fedduet.runs.jobs import Run
 
 FEATURE_KB, WEIGHTS_MB, RECORD_MB, INSPECTION_MB = 26.6, 600, 0.3, 4.2
@@ -32,7 +32,7 @@ class Forecast:
         return {
             "downloads": sum(self._downloads().values()),
             "images": sum(sum(images(d)) * source_of(d).size.image_kb for d in data) / 1000,
-            "features": sum(sum(images(job.data)) for job in features) * FEATURE_KB / 1000,
+            "features": sum(map(encoded, features)) * FEATURE_KB / 1000,
             "weights": WEIGHTS_MB * sum(isinstance(job, Weights) for job in self.jobs),
             "records": RECORD_MB * len(self.runs) + INSPECTION_MB * inspected,
         }
@@ -91,7 +91,7 @@ def _passes(job: Job) -> float:
     """Of one image through the frozen tower."""
     if isinstance(job, Inversion):
         return 2 * len(job.attacks) * max(job.steps)
-    return sum(images(job.data)) if isinstance(job, Features) else 0
+    return encoded(job) if isinstance(job, Features) else 0
 
 
 def _sizes(title: str, megabytes: dict[str, float]) -> str:

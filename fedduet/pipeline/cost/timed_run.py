@@ -14,8 +14,9 @@ import numpy as np
 import open_clip
 import torch
 
+from fedduet.backbone.cache import read_features
 from fedduet.backbone.clip import Backbone, tokenizer
-from fedduet.backbone.features import read_features, write_features
+from fedduet.backbone.features import write_features
 from fedduet.backbone.fetch import hub_file
 from fedduet.backbone.jobs import CONFIG, AnyWeights, DemoWeights, Pruned
 from fedduet.backbone.pretrain import ARCHITECTURE, PREPROCESS
@@ -80,7 +81,8 @@ def random_images(backbone: Backbone, count: int, seconds: Seconds) -> Iterator[
     noise = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
     entries = [Entry(str(row), 0, partial(png, image)) for row, image in enumerate(noise)]
     with tempfile.TemporaryDirectory() as folder:
-        write_store(path := Path(folder, "manifest.json"), entries, [], classes=["noise"])
+        path = Path(folder, "manifest.json")
+        write_store(path, entries, [], classes=["noise"])
         store, manifest = Store(path), Path(folder, "features.json")
 
         def features(name: str) -> np.ndarray:

@@ -64,6 +64,12 @@ def images(data: Data) -> tuple[float, float]:
     return train, min(size.test, groups * (data.test_per_class or math.inf))
 
 
+def encoded(job: Features) -> float:
+    """The images that a cache holds."""
+    train, test = images(job.data)
+    return test if job.test_only else train + test
+
+
 def work(run: Run) -> Work:
     settings, tasks, clients = run.settings, run.steps, run.partition.clients
     train, test = (count / run.partition.tasks for count in images(run.data))  # of one task
@@ -103,7 +109,7 @@ def minutes(job: Job, on_cpu: bool = False) -> int:
         if is_light(job):
             return 5 + math.ceil(seconds / 600)
     elif isinstance(job, Features):
-        seconds = slowdown * NOMINAL.prediction * sum(images(job.data))
+        seconds = slowdown * NOMINAL.prediction * encoded(job)
     elif isinstance(job, Inversion):
         seconds = slowdown * NOMINAL.step * max(job.steps) * len(job.attacks)
     elif isinstance(job, Data):  # it never has a GPU

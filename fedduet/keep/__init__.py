@@ -1,1 +1,0 @@
-"""`fedduet keep`: tiny runs of two versions of the code, and the ledger that they justify."""

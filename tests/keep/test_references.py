@@ -1,0 +1,106 @@
+"""The stored reference values hold, and they notice edits that change results."""
+
+import pytest
+
+from fedduet.check.cases import method_cases
+from fedduet.check.keep import fault_of, is_current, shipped_units
+from fedduet.check.references import difference, references
+from fedduet.check.stored import SHIPPED, Reference
+from fedduet.federation.settings import TrainSettings
+from fedduet.plugins.registry import Methods, method_names
+from tests.project import call, copy_project, edit
+
+UNITS = shipped_units()
+HARMFUL = {
+    "images transposed": (
+        "sources.cifar100", "data/sources/cifar100.py", "(0, 2, 3, 1)", "(0, 3, 2, 1)"
+    ),
+    "beta ignored": ("partition", "data/partition.py", "(clients, beta))", "(clients, 0.5))"),
+    "warm-up off by one": (
+        "methods.fedclip", "federation/training.py", "(step + 1) / warmup", "step / warmup"
+    ),
+    "epochs ignored": (
+        "methods.fedclip", "federation/training.py", "range(settings.epochs)", "range(1)"
+    ),
+    "test batch of 25": ("methods.fedclip", "federation/examples.py", "BATCH = 100", "BATCH = 25"),
+    "less privacy noise": (
+        "methods.fed_moments", "methods/_privacy.py", "exact + sigma *", "exact + sigma / 10 *"
+    ),
+    "no summary noise": (
+        "methods.fedduet", "methods/fedduet/method.py", "self.settings.summary_noise", "0"
+    ),
+    "class renamed": ("sources.caltech101", "data/sources/caltech101.py", '"airplane",', '"bird",'),
+}  # fmt: skip
+DIFFERENCE = """
+import sys
+
+from fedduet.check.references import references
+from fedduet.check.stored import SHIPPED, Reference
+
+with references() as runs:
+    print(runs.difference(sys.argv[1], Reference.read(SHIPPED / f"{sys.argv[1]}.json").cases))
+"""
+
+
+def stored(unit):
+    return Reference.read(SHIPPED / f"{unit}.json")
+
+
+@pytest.fixture(scope="module")
+def runs():
+    with references() as runs:
+        yield runs
+
+
+def test_the_ledger_and_the_references_are_of_the_code_as_it_is():
+    assert {path.stem for path in SHIPPED.iterdir()} == set(UNITS)
+    stale = [name for name, unit in UNITS.items() if not is_current(unit, stored(name))]
+    assert not stale, "Run `fedduet keep`."
+
+
+@pytest.mark.keep
+@pytest.mark.parametrize("unit", sorted(set(UNITS) - {"library"}))
+def test_the_code_gives_its_stored_values(runs, unit):
+    assert all("error" not in case["values"] for case in stored(unit).cases.values())
+    assert set(stored(unit).cases) >= set(runs.cases(unit)) != set()
+    assert fault_of(UNITS[unit], runs) is None
+
+
+def test_every_setting_is_away_from_its_default_in_some_case():
+    shared = set()
+    for method in method_names():
+        declaration = Methods().declaration(method)
+        defaults, varied = declaration.settings().model_dump(), set()
+        for case in method_cases(declaration).values():
+            settings = declaration.settings(**case["settings"]).model_dump()
+            varied |= {name for name in settings if settings[name] != defaults[name]}
+        assert set(defaults) - varied <= set(TrainSettings.model_fields), method
+        shared |= varied
+    assert set(TrainSettings.model_fields) <= shared
+
+
+@pytest.mark.parametrize(
+    ("now", "found"),
+    [
+        ({"weights": [1.0004, -2.0], "counts": "abc", "new": [0, 0]}, None),
+        ({"weights": [1.002, -2.0], "counts": "abc"}, "its weights differ by 0.002"),
+        ({"weights": [float("nan"), -2.0], "counts": "abc"}, "its weights differ by nan"),
+        ({"weights": [1.0, -2.0], "counts": "abd"}, "its counts differ"),
+        ({"counts": "abc"}, "its weights differ"),
+        ({"error": "KeyError: 'oh'"}, "it ends in KeyError: 'oh'"),
+    ],
+)
+def test_only_rounding_counts_as_the_same(now, found):
+    assert difference({"weights": [1.0, -2.0], "counts": "abc"}, now) == found
+
+
+@pytest.mark.keep
+@pytest.mark.parametrize("name", HARMFUL)
+def test_an_edit_that_changes_results_is_noticed(tmp_path, name):
+    unit, file, old, new = HARMFUL[name]
+    project = copy_project(tmp_path)
+    edit(project / "fedduet" / file, old, new)
+    (project / "difference.py").write_text(DIFFERENCE)
+    output = call(project, "difference", unit)
+    assert "in the case" in output
+    assert "it ends in" not in output

@@ -1,2 +1,0 @@
-# A job's settings and code are in its output's path, so Snakemake need not track them again.
-rerun-triggers: [mtime]
