@@ -124,10 +124,10 @@ def test_an_own_methods_modules_and_data_files_are_in_its_key(tmp_path, tiny_fol
     third, path = text()
     assert len({own.tobytes() for own in (first, second, third)}) == 3
 
-    table = Output(Plan(config, tmp_path), "table1").key
+    table = Output(Plan(config, tmp_path), "table1").request.key
     edit(tmp_path / "mine.py", '"Mine"', '"Ours"')
     assert text()[1] == path
-    assert Output(Plan(config, tmp_path), "table1").key != table
+    assert Output(Plan(config, tmp_path), "table1").request.key != table
     words.unlink()
     with pytest.raises(UserError, match=r"declares the file 'words\.txt'"):
         text()

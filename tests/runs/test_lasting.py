@@ -121,7 +121,7 @@ def test_zero_shot_encodes_only_the_test_images_and_others_reuse_them(config, tm
     is_test = Store(tested.data.output(tmp_path)).is_test
     assert sum(passes) == is_test.sum() < len(is_test)
     every = read_features(ensure(whole, tmp_path), "image")
-    assert np.array_equal(every[is_test], features[is_test])
+    assert np.array_equal(every[is_test], features)
     assert sum(passes) == len(is_test)
 
 

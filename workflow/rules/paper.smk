@@ -22,10 +22,8 @@ def records(name):
 def reported(name):
     """The output's files. `snakemake --report` shows the copies at the top of the results."""
     category = "Figures" if files(name, PLAN)[0].endswith(".pdf") and name != "paper" else "Tables"
-    return [
-        report(str(path), category=category) if path.parent == RESULTS else str(path)
-        for path in places(RESULTS, PLAN.config.preset, files(name, PLAN))
-    ]
+    paths = places(RESULTS, PLAN.config.preset, files(name, PLAN))
+    return [report(str(p), category=category) if p.parent == RESULTS else str(p) for p in paths]
 
 
 def everything(wildcards):
