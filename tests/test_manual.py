@@ -105,3 +105,17 @@ def test_a_private_row_names_its_other_settings_too(tmp_path):
         "Federated moments, ε=3",
         "Federated moments, ε=3, `text_weight: 0`",
     ]
+
+
+def test_tables_5b_and_7_build_from_the_measured_files_alone(tmp_path):
+    bundle.take_in(ROOT / "measured", tmp_path)
+    plan = Plan({"preset": "paper", "datasets": "cifar100,tinyimagenet", "seeds": 42}, tmp_path)
+    _, sizes = fakes.measured(Output(plan, "table7").sections[0], Results(tmp_path))
+    assert list(sizes["value"]) == [100, 50_000, 10_000, 60_000, 200, 100_000, 10_000, 110_000]
+
+    output = Output(plan.varied({"datasets": "cifar100"}), "table5_pictures")
+    _, cells = fakes.measured(output.sections[0], Results(tmp_path))
+    page = (ROOT / "docs" / "results.md").read_text("utf-8").replace("−", "-")
+    last = cells[cells["variant"].str.contains("iter=1000")]
+    assert len(last) == 12
+    assert all(f"| {cell.value:.{cell.decimals}f} " in page for cell in last.itertuples())

@@ -57,6 +57,10 @@ TRAINING = {
     "rounds": 3, "participation": 0.6, "random_crop": True, "epochs": 2, "batch_size": 3,
     "weight_decay": 0.3, "betas": [0.7, 0.9], "warmup_steps": 2, "clip_norm": 0.7,
 }  # fmt: skip
+STEPS = {"lr": 4e-3, "eps": 1e-3, "batch_size": 2, "warmup_steps": 1, "penalty": 0.3}
+"""For a variant. Its schedule shows only over several steps, and its estimates only under a light
+penalty."""
+MOMENTUM = {"optimiser": "sgd", "betas": [0.7, 0.9], "lr": 0.01, "epochs": 4, "warmup_steps": 50}
 CHOICES: dict[str, Any] = {
     "layers": ["last2", "last4", "mean0"],
     "epsilon": 50.0,
@@ -78,8 +82,12 @@ def method_cases(declaration: Declaration) -> dict[str, Case]:
     """
     kind = declaration.settings
     fields = kind.model_fields
-    small = {name: value for name, value in SMALL.items() if name in fields}
-    numbers = _accepted(kind, small, {n: v for n, v in TRAINING.items() if n in fields})
+
+    def among(settings: Case) -> Case:
+        return {name: value for name, value in settings.items() if name in fields}
+
+    small = among(SMALL)
+    numbers = _accepted(kind, small, among(TRAINING))
     paths: dict[str, Case] = {}
     for name, field in fields.items():
         if name in TrainSettings.model_fields or name in SMALL:
@@ -89,7 +97,6 @@ def method_cases(declaration: Declaration) -> dict[str, Case]:
                 numbers = _accepted(kind, numbers, {name: value})
             else:
                 paths[f"{name}={value}"] = {name: value}
-    paths |= {name: dict(settings) for name, settings in declaration.about.variants.items()}
 
     other_optimiser = {
         "optimiser": "sgd" if kind().model_dump().get("optimiser") != "sgd" else "adamw"
@@ -106,6 +113,12 @@ def method_cases(declaration: Declaration) -> dict[str, Case]:
         case = {"scenario": "brief", "settings": settings}
         if settings != small and case not in cases.values():
             cases[name] = case
+    for name, variant in declaration.about.variants.items():
+        settings = _accepted(kind, _accepted(kind, small, variant), among(STEPS))
+        cases[name] = {"scenario": "classes", "settings": settings}
+    has_cheap_steps = declaration.about.features and not declaration.about.runs_tower
+    if has_cheap_steps and issubclass(kind, TrainSettings):
+        cases["momentum"] = {"scenario": "brief", "settings": _accepted(kind, small, MOMENTUM)}
     return cases
 
 
@@ -172,3 +185,4 @@ def write_inputs(folder: Path) -> None:
     writers = (stand_ins.cifar100, stand_ins.tiny_imagenet, stand_ins.domainnet)
     for write in (*writers, stand_ins.fine_grained, stand_ins.imagenet_r, stand_ins.cub200):
         write(folder / "archives")
+    stand_ins.cifar100_folders(folder / "unpacked")

@@ -125,6 +125,8 @@ class References:
             return method_cases(self._plan.methods.declaration(name))
         if family == "sources":
             cases = DATA_CASES if name.startswith("digit") else {"whole": {}} | DATA_CASES
+            if name == "cifar100":
+                cases = cases | {"unpacked": {"archives": "unpacked"}}
             return {case: {"keys": keys} for case, keys in cases.items()}
         return BUILDER_CASES.get(unit, {"plain": {"scenario": "classes"}})
 
@@ -139,7 +141,8 @@ class References:
     def _job(self, unit: str, case: Case) -> Job:
         family, _, name = unit.rpartition(".")
         if family == "sources":
-            return self._plan.varied(case["keys"]).data(name)
+            archives = self._folder / case["keys"].get("archives", "archives")
+            return self._plan.varied(case["keys"] | {"archives": archives}).data(name)
         keys = SCENARIOS[case["scenario"]] | case.get("keys", {})
         if keys["datasets"].startswith("./"):
             keys["datasets"] = self._folder / keys["datasets"]

@@ -40,6 +40,15 @@ def cifar100(folder: Path, train: int = 3, test: int = 2, meta: Any = None) -> P
     return _tar(folder / "cifar-100-python.tar.gz", files)
 
 
+def cifar100_folders(folder: Path) -> None:
+    """CIFAR-100 as class folders, with one image of noise in each."""
+    for split in ("train", "test"):
+        for name in ("aquarium_fish", *(f"thing_{i}" for i in range(99))):
+            path = folder / "cifar" / split / name / f"{name}_{split}.png"
+            path.parent.mkdir(parents=True)
+            path.write_bytes(noise(split, name, size=(32, 32)))
+
+
 def tiny_imagenet(folder: Path) -> Path:
     """Images are greyscale, with a corner at the level of their label. wnids.txt is not sorted."""
     wnids = [f"n{999 - label}" for label in range(200)]

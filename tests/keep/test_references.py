@@ -23,7 +23,7 @@ HARMFUL = {
         "methods.fedclip", "federation/training.py", "range(settings.epochs)", "range(1)"
     ),
     "test batch of 25": (
-        "methods.pfedmoap", "federation/examples.py", "BATCH = 100", "BATCH = 25"
+        "methods.moafcl", "federation/examples.py", "BATCH = 100", "BATCH = 25"
     ),
     "less privacy noise": (
         "methods.fed_moments", "methods/_privacy.py", "exact + sigma *", "exact + sigma / 10 *"

@@ -29,7 +29,7 @@ def test_the_papers_table_1_is_planned_without_torch_or_a_device(tmp_path):
     assert "Runs: 612 to do, of 612" in output
     assert "CIFAR-100 169 MB" in output
     assert "ViT-B-16-quickgelu:openai 600 MB" in output
-    assert "features 4.5 GB" in output  # 170,000 images, once for all methods
+    assert "features 5.1 GB" in output  # 170,000 images, and zero-shot's 20,000 test images
 
 
 def test_what_is_there_already_is_not_counted(tmp_path):

@@ -11,9 +11,11 @@ from fedduet.api import load_model
 from fedduet.backbone import cache
 from fedduet.backbone.anchors import read_anchors
 from fedduet.backbone.cache import read_features
+from fedduet.check.stored import Reference
 from fedduet.core.errors import UserError
 from fedduet.core.files import atomic
 from fedduet.core.identity import read_ledger
+from fedduet.data import sizes
 from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.evaluation import jobs as inversion
@@ -173,3 +175,11 @@ def test_an_unsealed_record_must_agree_with_its_arrays():
 
 def is_split(manifest):
     return "images" in json.loads(manifest.read_text())
+
+
+def test_version_2_of_the_inversion_and_version_1_of_the_sizes_and_the_references():
+    assert Stored(V3 / "pictures.npz").gain((0, 1, 16)) == pytest.approx(-0.0591, abs=1e-3)
+    assert sizes.FORMAT.read_json(V3 / "sizes.json")["n_train"] == 50_000
+    reference = Reference.read(V3 / "reference.json")
+    assert reference.cases["skewed"]["scenario"] == "classes"
+    assert len(reference.cases["skewed"]["values"]["arrays"]) == 2
