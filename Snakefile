@@ -10,3 +10,10 @@ configfile: Path(workflow.basedir) / "config.yaml"
 
 
 include: "workflow/rules/all.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        everything,
+    localrule: True

@@ -15,6 +15,13 @@ configfile: Path(workflow.basedir) / "config.yaml"
 
 
 include: RULES
+
+
+rule all:
+    default_target: True
+    input:
+        everything,
+    localrule: True
 """
 COPIED = (
     "config.yaml",

@@ -1,6 +1,7 @@
 """Telling Snakemake that an output is due: it renders one whose request is the newer file."""
 
 import sys
+import time
 from pathlib import Path
 
 from fedduet.core.files import write_text
@@ -26,6 +27,9 @@ def write_request(output: Output, scratch: Path | None = None) -> Path:
             print(f"fedduet: {path} is damaged, so its job will run again.", file=sys.stderr)
     else:
         set_aside(jobs, results)
+        for path in (job.output(results) for job in jobs):
+            if path.exists() and path.stat().st_mtime > time.time():
+                path.touch()  # a node's clock ran ahead, and Snakemake refuses input from the future
     announce(output)
     if request_file(output).exists() and _is_current(output):
         return request_file(output)

@@ -49,6 +49,8 @@ def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_fo
     config += ["test_per_class=1", "tasks=2", "rounds=1"]
     run(python, "-m", "snakemake", "-c2", "results/table1.tex", "--config", *config, cwd=study)
     assert len(values(study)) == 4
+    planned = subprocess.check_output([python, "-m", "snakemake", "-n"], cwd=study, text=True)
+    assert "results/report.html" in planned
     if origin == "wheel":
         run(fedduet, "check", "examples/promptfl.py", cwd=study)
 

@@ -216,13 +216,12 @@ def test_a_job_whose_code_changed_after_planning_is_refused(project, when):
     assert not list(project.glob("results/store/images/digits/*/manifest.json"))
 
 
-def test_a_job_whose_settings_changed_after_planning_is_refused(project):
+def test_a_runs_path_that_no_call_has_planned_is_refused(project):
     (path,) = project.glob("results/runs/fedclip/*/*/record.json")
     path.unlink()
-    # As a cluster job starts: from its output's path, and the configuration as it is by then.
     target = (path.relative_to(project),)
     output = snakemake(project, "--config", "rounds=3", targets=target, succeeds=False)
-    assert "the code or the configuration has changed" in output
+    assert "has been planned. Name a table or figure" in output
     assert not path.exists()
 
 

@@ -1,4 +1,4 @@
-# All the rules. A Snakefile names its configuration, and includes this file.
+# All the rules. A Snakefile names its configuration, includes this file, and asks for `everything`.
 
 from snakemake.utils import min_version
 
@@ -14,10 +14,3 @@ include: "plan.smk"
 include: "data.smk"
 include: "train.smk"
 include: "paper.smk"
-
-
-rule all:
-    default_target: True
-    input:
-        everything,
-    localrule: True
