@@ -14,8 +14,9 @@ TABLE = "results/table1.tex"
 
 
 def copy_project(folder):
+    """With its compiled modules, which each copy would otherwise compile again."""
     for name in ("fedduet", "workflow", "profiles", "envs", "examples", "measured"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / name)
     for name in ("Snakefile", "config.yaml"):
         shutil.copy(ROOT / name, folder)
     return folder

@@ -27,9 +27,10 @@ def write_request(output: Output, scratch: Path | None = None) -> Path:
             print(f"fedduet: {path} is damaged, so its job will run again.", file=sys.stderr)
     else:
         set_aside(jobs, results)
+        # Snakemake refuses an input from the future, as a node with a fast clock writes it.
         for path in (job.output(results) for job in jobs):
             if path.exists() and path.stat().st_mtime > time.time():
-                path.touch()  # a node's clock ran ahead, and Snakemake refuses input from the future
+                path.touch()
     announce(output)
     if request_file(output).exists() and _is_current(output):
         return request_file(output)

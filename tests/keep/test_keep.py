@@ -30,13 +30,15 @@ def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_
         if path.stem[0] != "_" and path.stem not in ("fedavg", "fedprox", "zeroshot"):
             path.unlink()
     shutil.rmtree(project / "fedduet/methods/powder")
+    demo = project / "workflow/presets/demo.yaml"
+    demo.write_text(demo.read_text().partition("settings:")[0])  # which name those methods
     (project / "mine.py").write_text(OWN)
     (project / "wording.py").write_text('WORDS = "a picture of"\n')
     config = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 1, "test_per_class": 1}
     config |= {"methods": ["fedprox", "zeroshot", "mine"], "own_methods": "mine.py"}
     config |= {"partitions": "iid", "tasks": 2, "rounds": 1}
     (project / "config.yaml").write_text(yaml.dump(config))
-    snakemake(project)
+    call(project, "fedduet", "make", "table1")
 
     with (project / "fedduet/federation/loop.py").open("a") as file:
         file.write("def unused(): ...\n")

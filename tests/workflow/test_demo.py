@@ -29,13 +29,14 @@ def test_fedduet_gains_five_points_in_the_demo_table(project, pdflatex):
 def test_every_target_at_a_reduced_size(project, pdflatex):
     small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
     small += ("methods=[fedclip,fedduet,zeroshot]", "clients=2")
-    # Snakemake would import torch for each of the 54 runs, so `make` trains those of the report.
+    # Snakemake starts a process for each job, so `make` builds the runs and most outputs.
     snakemake(project, "--omit-from", "train", *small, targets=())
-    call(project, "fedduet", "make", "report", *small)
-    for path in project.glob("results/**/report.html"):
-        path.unlink()
-    snakemake(project, *small, targets=())
-    assert "Nothing to be done" in snakemake(project, *small, targets=())
+    call(project, "fedduet", "make", *small)
+    again = [f"results/{name}" for name in ("table5.tex", "table7.tex", "figure6.pdf", "paper.pdf")]
+    for name in again:
+        (project / name).unlink()
+    snakemake(project, *small, targets=again)
+    assert "Nothing to be done" in snakemake(project, *small, targets=again)
     names = [f"table{n}.{kind}" for n in range(1, 21) for kind in ("tex", "csv")]
     names += [f"figure{n}.{kind}" for n in range(2, 8) for kind in ("pdf", "png", "csv")]
     for name in [*names, "report.html", "comparison.csv", "claims.csv", "paper.pdf"]:

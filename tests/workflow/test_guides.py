@@ -82,7 +82,7 @@ def test_own_data(project):
     assert trained(follow(project, "own-data.md")) == ["fedclip"] * 3 + ["zeroshot"] * 3
     assert {partition for _, partition, _ in values(project)} == {"sites"}
     table = (project / TABLE).read_text()
-    assert "survey: 4 training and 4 test images. Clients: 2;" in table
+    assert "survey: 4 training and 4 test images, sampled at random. Clients: 2;" in table
     assert "Own sites" in table
 
 

@@ -145,7 +145,7 @@ def test_partitions_groups_a_retry_and_preemption(inside, tmp_path, tiny_folder)
     assert places == {("other", None, "lab"), ("chosen", "gres:gpu:1", "lab")}
     assert sum(int(job["Restarts"]) for job in jobs) == 1  # preemption cost no retry
     shared = [job for job in jobs if re.search("cached|features", job["Comment"])]
-    assert len(shared) == 2  # the features, and one job for both runs that read them
+    assert len(shared) == 3  # all features, the test images' alone, and one job for both runs
     jobs = [job for job in jobs if job not in shared]
     rules = [re.match(r"rule_([a-z]+)", job["Comment"])[1] for job in jobs]
     assert rules == ["prepare", "train", "train", "train"]  # the others ran on the submit host
