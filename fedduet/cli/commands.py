@@ -75,7 +75,7 @@ def _make(plan: Plan, names: list[str]) -> None:
             output.publish()
             print(results / output.files[0])
     if failed:
-        summary = f"{len(failed)} jobs failed; the others have finished."
+        summary = f"{len(failed)} of the jobs failed; the others have finished."
         raise UserError("\n".join([summary, *failures(failed.values(), results)]))
 
 

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from fedduet.paper.experiments import TARGETS
 from tests.project import TABLE, call, copy_project, snakemake, trained, values
 
 pytestmark = pytest.mark.demo
@@ -31,9 +32,9 @@ def test_every_target_at_a_reduced_size(project, pdflatex):
     small += ("methods=[fedclip,fedduet,zeroshot]", "clients=2")
     # Snakemake starts a process for each job, so `make` builds the runs and most outputs.
     snakemake(project, "--omit-from", "train", *small, targets=())
-    call(project, "fedduet", "make", *small)
+    call(project, "fedduet", "make", *TARGETS, "report", *small)
     again = [f"results/{name}" for name in ("table5.tex", "table7.tex", "figure6.pdf", "paper.pdf")]
-    for name in again:
+    for name in again[:-1]:
         (project / name).unlink()
     snakemake(project, *small, targets=again)
     assert "Nothing to be done" in snakemake(project, *small, targets=again)
