@@ -236,8 +236,11 @@ def check(options: Namespace) -> None:
 
 
 def init(options: Namespace) -> None:
-    for path in lay_out(options.folder.expanduser()):
-        print(f"{path} is there already and differs, so it stays as it is.")
+    folder = options.folder.expanduser()
+    differing = {path.relative_to(folder).parts[0] for path in lay_out(folder)}
+    if differing:
+        names = ", ".join(sorted(differing))
+        print(f"Files that were there already and differ stay as they are: see {names}.")
     print(f"In {options.folder}, try: snakemake --cores all results/table1.tex")
 
 

@@ -211,7 +211,9 @@ def test_train_and_predict_from_the_command_line(config, tmp_path, capsys, monke
         assert message in capsys.readouterr().err
 
 
-def test_init_overwrites_nothing_and_its_presets_are_the_ones_in_force(tmp_path, monkeypatch):
+def test_init_overwrites_nothing_and_its_presets_are_the_ones_in_force(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     main(["init", "."])
     assert not list(tmp_path.rglob("*.smk"))
@@ -221,6 +223,7 @@ def test_init_overwrites_nothing_and_its_presets_are_the_ones_in_force(tmp_path,
     (tmp_path / "Snakefile").unlink()
     main(["init", "."])
     assert (tmp_path / "config.yaml").read_text() == "preset: mine"
+    assert "stay as they are: see config.yaml." in capsys.readouterr().out
     assert "include: RULES" in (tmp_path / "Snakefile").read_text()
 
 
