@@ -24,7 +24,7 @@ from fedduet.config.yaml_files import TextLoader, layered, merged
 from fedduet.core.compute import Compute
 from fedduet.core.errors import UserError
 from fedduet.core.files import write_text
-from fedduet.core.job import Job, with_inputs
+from fedduet.core.job import Job
 from fedduet.data.own import Dataset
 from fedduet.data.store import Store
 from fedduet.federation.record import stop_of
@@ -63,15 +63,22 @@ def make(options: Namespace) -> None:
 def _make(plan: Plan, names: list[str]) -> None:
     outputs = [Output(plan, name) for name in names]
     results, failed = plan.results, dict[str, Job]()
+
+    def is_built(job: Job) -> bool:
+        """Build what is missing. A finished job needs none of its inputs, such as an archive."""
+        if job.output(results).exists():
+            return True
+        if job.key in failed or not all(map(is_built, job.inputs())):
+            return False
+        if not _succeeds(job, plan):
+            failed[job.key] = job
+        return job.key not in failed
+
     for output in outputs:
         set_aside(output.jobs.values(), results)
         announce(output)
-        waiting = [job for job in output.jobs.values() if not job.output(results).exists()]
-        for job in with_inputs(waiting):
-            blocked = any(needed.key in failed for needed in with_inputs([job]))
-            if not blocked and not job.output(results).exists() and not _succeeds(job, plan):
-                failed[job.key] = job
-        if all(job.output(results).exists() for job in waiting):
+        built = [is_built(job) for job in output.jobs.values()]
+        if all(built):
             output.publish()
             print(results / output.files[0])
     if failed:

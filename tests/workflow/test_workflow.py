@@ -130,6 +130,18 @@ def test_the_command_line_builds_the_same_table_without_snakemake(project):
     assert (project / TABLE).read_text() == before
 
 
+def test_make_fetches_no_archive_for_images_that_are_prepared(tmp_path, monkeypatch):
+    prepared = Plan({"datasets": "cifar100"}, tmp_path / "results").data("cifar100")
+    prepared.output(tmp_path / "results").parent.mkdir(parents=True)
+    prepared.output(tmp_path / "results").touch()
+    asked = []
+    monkeypatch.setattr("fedduet.cli.commands.work", lambda job, *_: asked.append(type(job)))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):  # since nothing is really built
+        main(["make", "table7", "--config", "datasets=cifar100"])
+    assert [kind.__name__ for kind in asked] == ["Sizes"]
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
