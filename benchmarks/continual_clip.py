@@ -35,7 +35,8 @@ def main(archives: str) -> None:
         steps = []
         for task in store.tasks(10):
             rows, seen = store.rows(task.seen, test=True), np.array(task.seen)
-            guesses = seen[(images[rows] @ weights[seen].T).argmax(axis=1)]
+            tested = images[rows - len(store)]  # zero-shot's cache has the last rows alone
+            guesses = seen[(tested @ weights[seen].T).argmax(axis=1)]
             steps.append(100 * np.mean(guesses == store.labels[rows]))
         print(f"maple{space}tree: Avg {np.mean(steps):.2f}, Last {steps[-1]:.2f}")
 
