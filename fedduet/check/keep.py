@@ -115,7 +115,8 @@ def _enter_anew(unit: Unit, runs: References, results: Path) -> None:
 
 def _enter(unit: Unit, reference: Reference, results: Path) -> None:
     """A user's ledger holds one method, and the package's all of its units."""
-    listed = {name: e for name, e in read_ledger(unit.ledger).items() if name in shipped_units()}
+    shipped = shipped_units()
+    listed = {name: entry for name, entry in read_ledger(unit.ledger).items() if name in shipped}
     write_ledger(unit.ledger, listed | {unit.name: Entry(unit.fingerprint, reference.identity)})
     reference.write(reference_file(unit, results))
 

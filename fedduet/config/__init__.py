@@ -184,11 +184,5 @@ def load_config(given: Mapping[str, Any], methods: Methods | None = None) -> Con
     return validated(Config, preset | given, "configuration")
 
 
-def preset_settings(name: str, methods: Methods) -> dict[str, dict[str, Any]]:
-    """By METHOD or METHOD:VARIANT, however the preset spells them."""
-    settings = respelt(read_preset(name), methods)["settings"]
-    return validated(Config, {"settings": settings}, f"preset {name}").settings
-
-
 def _preset_name(given: Mapping[str, Any]) -> str:
     return str(given.get("preset", Config().preset))

@@ -10,14 +10,7 @@ from typing import Any, TypeVar
 
 from fedduet.backbone.folder import CHECKPOINTS
 from fedduet.backbone.jobs import Anchors, Features, Pruned
-from fedduet.config import (
-    Config,
-    load_config,
-    own_method_files,
-    preset_settings,
-    read_preset,
-    validated,
-)
+from fedduet.config import Config, load_config, own_method_files, read_preset, validated
 from fedduet.config.spelling import is_there, respelt, respelt_settings
 from fedduet.core.errors import UserError, unknown
 from fedduet.core.files import user_path
@@ -63,7 +56,8 @@ class Plan:
         self._varied: dict[str, Plan] = {"{}": self}
         self.given = dict(config)
         self._preset = respelt(read_preset(self.config.preset), self.methods)
-        self._preset_settings = preset_settings(self.config.preset, self.methods)
+        settings = {"settings": self._preset["settings"]}
+        self._preset_settings = validated(Config, settings, f"preset {self.config.preset}").settings
         self._files = LocalFiles(results)
         self.weights = self._files.weights(self.config.backbone)
         self._dry = dry
@@ -186,9 +180,7 @@ class Plan:
             sample = config.sample
             generated = not (own or source(name).archives)
             if generated and "sample" not in config.model_fields_set:
-                sample = (
-                    "first"  # the demo's images are drawn at random, so these are a fair sample
-                )
+                sample = "first"  # the demo's images are drawn at random already
             stored_name, stored = self._files.first_name(name, own) if own else (name, None)
             data = Data(
                 name=stored_name,
