@@ -145,8 +145,10 @@ class Backbone:
             self._words[text] = torch.tensor(ids, dtype=torch.long, device=self.device)
         return self.model.token_embedding(self._words[text])
 
-    def names(self, classes: Sequence[str], template: str = "{}.") -> Names:
-        texts = (template.replace("{}", name.replace("_", " ")) for name in classes)
+    def names(self, classes: Sequence[str], template: str = "{}.", gap: str = " ") -> Names:
+        """`gap` stands between the words of a class name."""
+        spelt = (name.replace("_", " ").replace(" ", gap) for name in classes)
+        texts = (template.replace("{}", name) for name in spelt)
         ids = [[*tokenizer().encode(text), tokenizer().eot_token_id] for text in texts]
         padded = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in ids], batch_first=True)
         ends = torch.tensor([len(row) - 1 for row in ids])
@@ -181,7 +183,11 @@ class Backbone:
                 ends=names.ends + 1 + between,
                 step=self._step,
             )
-        x, projection = model.ln_final(x.float()), model.text_projection
+        return self.project_text(x)
+
+    def project_text(self, end_token: Tensor) -> Tensor:
+        """From the end token after the last block to the text feature."""
+        x, projection = self.model.ln_final(end_token.float()), self.model.text_projection
         if isinstance(projection, nn.Linear):
             return projection(x)
         return x if projection is None else x @ projection

@@ -1,6 +1,5 @@
 """Frozen image features, computed once per image and backbone for all methods and seeds."""
 
-import hashlib
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -52,7 +51,7 @@ def build(job: Features, results: Path, compute: Compute = AUTO) -> None:
     others = sorted(manifest.parent.parent.glob(f"*/{manifest.name}"))
     others = [path for path in others if path != manifest]
     first_row = int((~store.is_test).sum()) if job.test_only else 0
-    write_features(manifest, store, backbone, job.tower, others, first_row)
+    write_features(manifest, store, backbone, job.tower, others, first_row, job.crop_tests)
 
 
 def write_features(
@@ -62,6 +61,7 @@ def write_features(
     tower: str = "",
     others: Sequence[Path] = (),
     first_row: int = 0,
+    crop_tests: bool = False,
 ) -> None:
     """`Backbone.frozen_features` for the rows of the store from `first_row` on.
 
@@ -72,7 +72,7 @@ def write_features(
     writer, known = Writer(manifest, tower, precision), _known(others, tower, precision)
     if writer.rows:
         log.info("features: resuming after %d images", writer.rows)
-    pixels, due = Pixels(store, backbone), time.monotonic() + SAVE_SECONDS
+    pixels, due = Pixels(store, backbone, crop_tests), time.monotonic() + SAVE_SECONDS
 
     def copied(digest: bytes) -> Row:
         arrays, row = known[digest]
@@ -119,11 +119,13 @@ def _ahead(pixels: Pixels, first: int, known: Known) -> Iterator[_Loaded]:
 
     def load(start: int) -> _Loaded:
         rows = range(start, min(start + BATCH, len(store)))
-        digests = [hashlib.sha256(store.encoded(row)).digest()[:DIGEST_BYTES] for row in rows]
+        digests = [pixels.digest(row)[:DIGEST_BYTES] for row in rows]
         new = [place for place, digest in enumerate(digests) if digest not in known]
         if not (wanted := [rows[place] for place in new]):
             return _Loaded(digests, new, None)
-        return _Loaded(digests, new, pixels.load(wanted) if held is None else held[wanted])
+        if held is None or pixels.crops(wanted):
+            return _Loaded(digests, new, pixels.load(wanted))
+        return _Loaded(digests, new, held[wanted])
 
     held = pixels.held
     with ThreadPoolExecutor(1, "images") as pool:

@@ -1,7 +1,7 @@
 """The jobs that provide a backbone and what is computed from it once."""
 
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -52,9 +52,6 @@ class Pruned(Job):
         return results / "store" / "pruned" / self.key / CONFIG
 
 
-AnyWeights = Weights | DemoWeights | Pruned
-
-
 class OnTowers(Job):
     """A job that runs the towers. In 16 bits it has one key on a GPU and on a CPU."""
 
@@ -68,17 +65,37 @@ class OnTowers(Job):
         return "always" if self.half_on_cpu else self.mixed_precision
 
 
+class Student(OnTowers):
+    """A backbone with fewer blocks, distilled on the training images of `data`."""
+
+    builder = "fedduet.backbone.distil"
+    images_per_step: ClassVar[int] = 16
+
+    whole: Weights | DemoWeights
+    data: Data
+    steps: PositiveInt
+
+    def output(self, results: Path) -> Path:
+        return results / "store" / "students" / self.key / CONFIG
+
+
+AnyWeights = Weights | DemoWeights | Pruned | Student
+Compression = Literal["pruned", "student"]
+
+
 class Features(OnTowers):
     """The frozen image tower's features of every prepared image."""
 
     builder = "fedduet.backbone.features"
 
-    added = frozenset({"test_only"})
+    added = frozenset({"test_only", "crop_tests"})
 
     data: Data
     weights: AnyWeights
     test_only: bool = False
     """For a method that never trains. The cache then has the store's last rows alone."""
+    crop_tests: bool = False
+    """Test images get a random crop, as under `protocol: authors`."""
 
     @property
     def tower(self) -> str:

@@ -1,5 +1,6 @@
 """From prepared images to the backbone's input."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from fedduet.backbone.clip import Backbone
 from fedduet.core.errors import UserError
+from fedduet.core.seeds import derive
 from fedduet.data.store import Store
 
 HELD_BYTES = 2 << 30
@@ -21,10 +23,13 @@ HELD_BYTES = 2 << 30
 
 
 class Pixels:
-    """The backbone's own preprocessing, cut in two: bytes on the host, floats on the device."""
+    """The backbone's own preprocessing, cut in two: bytes on the host, floats on the device.
 
-    def __init__(self, store: Store, backbone: Backbone) -> None:
-        self.store, self.device = store, backbone.device
+    With `crop_tests`, each test image has a random crop, which is drawn from the image's bytes.
+    """
+
+    def __init__(self, store: Store, backbone: Backbone, crop_tests: bool = False) -> None:
+        self.store, self.device, self._crop_tests = store, backbone.device, crop_tests
         self._config = PreprocessCfg(**backbone.preprocess)
         if self._config.resize_mode != "shortest" and store.cropped:
             raise UserError(
@@ -57,12 +62,21 @@ class Pixels:
         held = vars(self).get("held")
         return 0 if held is None else held.nbytes
 
+    def crops(self, rows: Sequence[int] | np.ndarray) -> bool:
+        """Whether any of these is a test image that is cropped, and so cannot come from `held`."""
+        return self._crop_tests and bool(self.store.is_test[rows].any())
+
+    def digest(self, row: int) -> bytes:
+        """Images with the same digest have the same pixels."""
+        mark = b"cropped" if self.crops([row]) else b""
+        return hashlib.sha256(mark + self.store.encoded(row)).digest()
+
     def load(self, rows: Sequence[int], crop: np.random.Generator | None = None) -> Tensor:
         """uint8 [B, H, W, 3] on the host; with `crop`, a random resized crop of each image."""
         pinned, (height, width) = self.device.type == "cuda", self._size
         batch = torch.empty(len(rows), height, width, 3, dtype=torch.uint8, pin_memory=pinned)
         out = batch.numpy()
-        if crop or height != width or not self.store.squares(rows, height, out):
+        if crop or self.crops(rows) or height != width or not self.store.squares(rows, height, out):
             draws = [crop.random(4).tolist() for _ in rows] if crop else []
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Pillow frees the GIL
                 images = (
@@ -82,6 +96,10 @@ class Pixels:
         return (x / 255 - self._mean) / self._std
 
     def _plain(self, row: int) -> np.ndarray:
+        if self.crops([row]):
+            return self._cropped(
+                row, derive("test crop", self.digest(row).hex()).random(4).tolist()
+            )
         image = self.store.image(row)
         for step in self._geometry:
             image = step(image)

@@ -19,6 +19,7 @@ from fedduet.backbone.fetch import save
 from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.check import stand_ins
 from fedduet.core.seeds import derive
+from fedduet.data.protocol import AUTHORS_TEMPLATE
 from fedduet.federation.settings import AsBefore, MethodSettings, TrainSettings
 from fedduet.plugins.declarations import Declaration
 
@@ -47,6 +48,7 @@ SCENARIOS: dict[str, dict[str, Any]] = {
         "initial_classes": 4,
         "train_per_class": 4,
     },
+    "authors": {"datasets": "cifar100", "partitions": "beta2", "tasks": 2, "protocol": "authors"},
 }
 SMALL = {
     "rounds": 2, "epochs": 1, "batch_size": 4, "lr": 4e-3, "eps": 1e-2, "gate_epochs": 2,
@@ -119,6 +121,8 @@ def method_cases(declaration: Declaration) -> dict[str, Case]:
     has_cheap_steps = declaration.about.features and not declaration.about.runs_tower
     if has_cheap_steps and issubclass(kind, TrainSettings):
         cases["momentum"] = {"scenario": "brief", "settings": _accepted(kind, small, MOMENTUM)}
+    if declaration.about.authors_template != AUTHORS_TEMPLATE or not declaration.trains:
+        cases["authors' protocol"] = {"scenario": "authors", "settings": small}
     return cases
 
 

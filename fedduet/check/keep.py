@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Pruned, Weights
+from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Pruned, Student, Weights
 from fedduet.check.references import References, references
 from fedduet.check.stored import Reference, latest_reference, reference_file, short_hashes
 from fedduet.core.errors import UserError, unknown
@@ -21,7 +21,9 @@ from fedduet.plugins.registry import Methods, method_names
 from fedduet.runs.bundle import outdated
 from fedduet.runs.jobs import Models
 
-BUILDERS = (Sizes, Partition, Weights, DemoWeights, Pruned, Features, Anchors, Inversion, Models)
+BUILDERS = (
+    Sizes, Partition, Weights, DemoWeights, Pruned, Student, Features, Anchors, Inversion, Models,
+)  # fmt: skip
 
 
 def shipped_units() -> dict[str, Unit]:

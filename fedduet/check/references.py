@@ -14,7 +14,7 @@ import safetensors.numpy
 import torch
 
 from fedduet.backbone import cache
-from fedduet.backbone.jobs import WEIGHTS, DemoWeights, Features, Pruned
+from fedduet.backbone.jobs import WEIGHTS, DemoWeights, Features, Pruned, Student
 from fedduet.check.cases import DATA_CASES, SCENARIOS, Case, as_before, method_cases, write_inputs
 from fedduet.core.compute import Compute
 from fedduet.core.job import Job
@@ -40,8 +40,13 @@ BUILDER_CASES: dict[str, dict[str, Case]] = {
         "ordered": {"scenario": "brief"},
         "even": {"scenario": "domains"},
         "sites": {"scenario": "domains", "keys": {"partitions": "sites"}},
+        "capped": {"scenario": "classes", "keys": {"protocol": "authors", "clients": 3}},
     },
-    "features": {"squares": {"scenario": "classes"}, "photographs": {"scenario": "tasks"}},
+    "features": {
+        "squares": {"scenario": "classes"},
+        "photographs": {"scenario": "tasks"},
+        "cropped": {"scenario": "classes", "keys": {"protocol": "authors"}},
+    },
     "own": {
         "folders": {"scenario": "brief"},
         "splits": {"scenario": "classes"},
@@ -156,14 +161,16 @@ class References:
         if family == "methods":
             return run(name, case["settings"])
         duet = run("fedduet", {"rounds": 2, "lr": 4e-3, "eps": 1e-2, "pool_size": 8})
+        crop_tests = duet.protocol == "authors"
         jobs: dict[str, Any] = {
             "own": duet.data,
             "sizes": plan.sizes(dataset),
             "partition": duet.partition,
             "fetch": duet.weights,
             "prune": Pruned(whole=plan.weights),
+            "distil": Student(whole=plan.weights, data=duet.data, steps=3),
             "pretrain": DemoWeights(steps=4),
-            "features": Features(data=duet.data, weights=duet.weights),
+            "features": Features(data=duet.data, weights=duet.weights, crop_tests=crop_tests),
             "anchors": duet.anchors,
             "inversion": plan.inversion(dataset, 3).replaced(steps=(2, 3)),
             "saved": Models(run=duet),
@@ -193,7 +200,9 @@ class References:
             return {"numbers": checksum(json.loads(path.read_bytes()))}
         if path.suffix == ".json":
             weights = safetensors.numpy.load_file(path.with_name(WEIGHTS))
-            if isinstance(job, DemoWeights):  # Adam moves the keys' biases by rounding alone
+            if isinstance(
+                job, DemoWeights | Student
+            ):  # Adam moves the keys' biases by rounding alone
                 weights = {n: v for n, v in weights.items() if not n.endswith("in_proj_bias")}
             return {"sizes": checksum(json.loads(path.read_bytes())), "weights": sketch(weights)}
         with np.load(path) as stored:

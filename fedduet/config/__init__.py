@@ -32,6 +32,7 @@ from fedduet.core.errors import UserError, unknown
 from fedduet.core.names import slug
 from fedduet.core.values import Value
 from fedduet.data.jobs import Sample, Scheme
+from fedduet.data.protocol import ProtocolName
 from fedduet.data.rows import DataOptions, dataset_label
 from fedduet.federation.counts import Protocol
 from fedduet.plugins.registry import Methods
@@ -88,6 +89,8 @@ class Config(OwnMethods):
     """A seed, a list of class numbers, or a file with one. null: the dataset's usual order."""
     initial_classes: Count | None = None
     """The classes in the first task. The other tasks share the rest. null: equal tasks."""
+    protocol: ProtocolName = "standard"
+    """authors: the texts, cropped test images and capped split of the Fed-Duet authors' code."""
     template: Choices[Template] | None = None
     """A text with {} for the class name, or several to average. null: each method's own."""
     seeds: Choices[Seed] = Field([42, 2005, 2026])
@@ -108,6 +111,10 @@ class Config(OwnMethods):
     """paper: Adam at 3e-5 with batch 16 for the paper's methods. original: each method's own."""
     evaluation: Protocol = "dealt"
     """How test images are shared among clients with private state."""
+    student_data: str = "domainnet"
+    """The name, folder or CSV file of the dataset on which Table 9's backbone is distilled."""
+    student_steps: Count = 20_000
+    """The steps of that distillation, each on 16 images and 32 texts."""
     settings: dict[str, dict[str, Any]] = Field({})
     """Settings by METHOD or METHOD:VARIANT. `fedduet methods` lists them."""
     experiments: dict[str, Experiment] = Field({})

@@ -103,7 +103,7 @@ class Partition(Job):
     """Which client holds each training image."""
 
     builder = "fedduet.data.partition"
-    added = frozenset({"class_order", "initial_classes"})
+    added = frozenset({"class_order", "initial_classes", "capped"})
 
     data: Data
     scheme: Scheme
@@ -112,6 +112,8 @@ class Partition(Job):
     seed: NonNegativeInt
     class_order: int | tuple[int, ...] | None = None
     initial_classes: PositiveInt | None = None
+    capped: bool = False
+    """A Dirichlet split gives no more classes to a client that has its even share."""
 
     def output(self, results: Path) -> Path:
         return results / "store" / "partitions" / self.key / "owners.npz"

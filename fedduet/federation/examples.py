@@ -20,10 +20,14 @@ class Images:
     """A store, a backbone, and the cached features by name, if the method asked for them."""
 
     def __init__(
-        self, store: Store, backbone: Backbone, features: Callable[[str], np.ndarray] | None = None
+        self,
+        store: Store,
+        backbone: Backbone,
+        features: Callable[[str], np.ndarray] | None = None,
+        crop_tests: bool = False,
     ) -> None:
         self.store, self.backbone = store, backbone
-        self.pixels = Pixels(store, backbone)
+        self.pixels = Pixels(store, backbone, crop_tests)
         self._features = cache(features) if features else None
 
     def features(self, name: str) -> np.ndarray:
@@ -129,7 +133,7 @@ class Batch:
     @cached_property
     def pixels(self) -> Tensor:
         pixels = self._examples.images.pixels
-        if self._crop is None and pixels.held is not None:
+        if self._crop is None and pixels.held is not None and not pixels.crops(self._rows):
             return pixels.finish(pixels.held[self._examples.device_rows[self.index]])
         loading = self._load()
         if self.following is not None:

@@ -32,6 +32,8 @@ class Setup:
     stream: Stream = "class"
     templates: Sequence[str] = ()
     """The `template` key: texts with {} for the class name."""
+    underscores: bool = False
+    """In those texts, the words of a class name are joined by underscores."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,8 @@ class Method(Generic[S]):
             return backbone.text(backbone.words(words), self.names(classes), attached)
         if classes not in self._texts:
             names = [self.setup.classes[c] for c in classes]
-            self._texts[classes] = [backbone.names(names, template) for template in templates]
+            gap = "_" if self.setup.underscores else " "
+            self._texts[classes] = [backbone.names(names, text, gap) for text in templates]
         each = [
             backbone.text(backbone.words(""), texts, attached) for texts in self._texts[classes]
         ]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedduet.core.values import Value
+from fedduet.data.protocol import AUTHORS_TEMPLATE
 
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -50,6 +51,8 @@ class About:
     """Its predictor knows a class by its name alone, so it can be tested on unseen classes."""
     runs_tower: bool = False
     """Although it reads `features`, it also runs the image tower, and so takes as long."""
+    authors_template: str = AUTHORS_TEMPLATE
+    """Its template under `protocol: authors`."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
 """FedCLIP (Lu et al., "FedCLIP: Fast Generalization and Personalization for CLIP in Federated
 Learning", 2023): one small adapter reweights the frozen image feature, and the server averages it.
 
-Departure: the original has no tasks, so the adapter carries on unchanged across them.
+It follows microsoft/PersonalizedFL. Departures:
+- The original has no tasks, so the adapter carries on unchanged across them.
+- Its prompt has no full stop and keeps the underscores of class names, which costs untouched CLIP
+  about four points on CIFAR-100. Here that prompt is used under `protocol: authors` alone.
+- MoAFCL's copy of FedCLIP has a hidden width of 1,024. Here it is the feature's, as originally.
 """
 
 import torch
@@ -20,6 +24,7 @@ ABOUT = About(
     "FedCLIP",
     features=True,
     open_vocabulary=True,
+    authors_template="a picture of a {}",
     search={"lr": Between(1e-5, 3e-2), "weight_decay": Between(1e-4, 0.3)},
 )
 WORDS = "a picture of a"

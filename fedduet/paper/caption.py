@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
+from fedduet.backbone.jobs import Student
 from fedduet.federation.record import Record, stop_of
 from fedduet.paper.frame import rows
 from fedduet.paper.latex import Verbatim, escape
@@ -36,6 +37,7 @@ class Caption(NamedTuple):
 def describe(section: Section, cells: pd.DataFrame, results: Results) -> Caption:
     runs, first = results.runs(section.paths), section.parts[0][0]
     records, arms = [run.record for run in runs], list(cells["arm"])
+    jobs = [run.job for run in runs]
     in_rows = cells[cells["line"] == cells["arm_label"]]
     ours = [cell.arm.row for cell in rows(in_rows) if cell.ours]
     facts = {
@@ -43,8 +45,9 @@ def describe(section: Section, cells: pd.DataFrame, results: Results) -> Caption
         "setting": section.setting,
         "first": first,
         "records": records,
-        "jobs": [run.job for run in runs],
-        "backbones": list({run.job.weights.key for run in runs}),
+        "jobs": jobs,
+        "backbones": list({getattr(job.weights, "whole", job.weights).key for job in jobs}),
+        "students": [job.weights for job in jobs if isinstance(job.weights, Student)],
         "imported": sum(run.imported for run in runs),
         "environments": _environments(records),
         "changed_settings": _by_change(section.setting.changed_settings),

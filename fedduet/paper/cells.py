@@ -64,6 +64,11 @@ def _arms(plan: Plan, part: Part) -> list[Arm]:
             arms.append(
                 Arm(plan.methods.label(row), row.partition(":")[2], ours=row == ours, row=row)
             )
+    other = part.beside_zeroshot
+    if other and any(arm.row == other.row for arm in arms):
+        repeats = other.keys and all(getattr(plan.config, k) == v for k, v in other.keys.items())
+        if not repeats:
+            arms.insert([arm.row for arm in arms].index(other.row) + 1, other)
     variations = (replace(arm, row=ours) if part.follows_reading else arm for arm in part.arms)
     return sorted([*arms, *variations], key=lambda arm: _is_reference(plan, arm))
 
@@ -94,7 +99,7 @@ def _run_cells(base: Plan, part: Part) -> Iterator[Cell]:
         how: dict[str, Any] = {
             "swept": arm.settings,
             "clients": part.clients,
-            "pruned": part.pruned,
+            "compression": arm.compression or part.compression,
             "first_task_only": part.each == "round",
             "trial": part.trial,
             "unseen": part.unseen,
@@ -116,7 +121,7 @@ def _run_cells(base: Plan, part: Part) -> Iterator[Cell]:
         for (at, suffix, labels), name in product(
             _moments(plan, part, dataset, runs[0]), part.metrics
         ):
-            variant = _variant(arm, "backbone=compressed" if part.pruned else "", suffix)
+            variant = _variant(arm, "backbone=compressed" if part.compression else "", suffix)
             table = part.ids.get(dataset, part.id)
             key = Key(table, dataset, partition, str(tasks), runs[0].method, variant, name)
             yield Cell(

@@ -49,10 +49,36 @@ WEIGHTS = (
     *sweep("gamma", "stability_weight", 0.01, 0.1, 1, 10, across="γ"),
 )
 
-RETRIEVAL = Part("3", RECALLS, PEFT, mean="recall_mean", columns=("group", "metric"), delta=True)
+UNTOUCHED = Arm(
+    "Zero-shot CLIP, authors' protocol",
+    "protocol=authors",
+    row="zeroshot",
+    keys={"protocol": "authors"},
+)
+"""The paper's baselines in Tables 3, 4, 17 and 18 all lie near one value, which may be this."""
+AS_DESCRIBED = Arm(
+    "Zero-shot CLIP, pruned as described", "pruned", row="zeroshot", compression="pruned"
+)
+
+RETRIEVAL = Part(
+    "3",
+    RECALLS,
+    PEFT,
+    mean="recall_mean",
+    beside_zeroshot=UNTOUCHED,
+    columns=("group", "metric"),
+    delta=True,
+)
 RETRIEVAL_CAPTION = "Recall (%) after the last task, as a mean over the clients' test images."
 ALIGNMENT = Part(
-    "4", ("alignment",), PEFT, each="task", mean="alignment_mean", columns=("step",), delta=True
+    "4",
+    ("alignment",),
+    PEFT,
+    each="task",
+    mean="alignment_mean",
+    beside_zeroshot=UNTOUCHED,
+    columns=("step",),
+    delta=True,
 )
 ALIGNMENT_CAPTION = (
     "Alignment (Eq. 12) of each method's trained features after each task, as a mean over clients."
@@ -162,14 +188,16 @@ TARGETS = {
         ),
     ),
     "table9": table(
-        "Accuracy (%) without the first two and last two blocks of both towers.",
+        "Accuracy (%) on a distilled student, whose towers lack the blocks that the authors' code "
+        "drops. The pruned row lacks the first two and last two instead, as the paper describes.",
         Part(
             "9a",
             AVG_LAST,
             PEFT,
             datasets=BOTH,
             tasks=(5, 10),
-            pruned=True,
+            compression="student",
+            beside_zeroshot=AS_DESCRIBED,
             ids={"tinyimagenet": "9b"},
             columns=("dataset", "tasks", "metric"),
         ),

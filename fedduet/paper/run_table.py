@@ -16,7 +16,7 @@ COLUMNS = (
     "seconds", "trained_parameters", "scored_on", "n_train", "n_test", "tasks_learned",
     "class_order", "initial_classes", "template", "evaluation", "diverged", "key", "code", "date",
     "device", "precision", "imported", "path", "variant", "stopped_after", "sample", "official",
-    "retained_on",
+    "retained_on", "protocol",
 )  # fmt: skip
 
 
@@ -49,6 +49,8 @@ def _row(stored: Stored) -> dict[str, Any]:
     run, split, used = record.run, record.run["partition"], record.environment
     weights, source = run["weights"].get("whole", run["weights"]), used.get("source", {})
     backbone = weights.get("source", "demo")
+    if "whole" in run["weights"]:
+        backbone += ", distilled" if "steps" in run["weights"] else ", pruned"
     diverged = "diverged" in record.data
     return {
         **{name: run.get(name) for name in ("method", "settings", "evaluation")},
@@ -58,12 +60,13 @@ def _row(stored: Stored) -> dict[str, Any]:
         **{name: used[name] for name in ("device", "precision")},
         "dataset": run["data"]["name"],
         "partition": split["scheme"],
-        "backbone": f"{backbone}, pruned" if "whole" in run["weights"] else backbone,
+        "backbone": backbone,
         "seconds": sum(record.seconds.values()),
         "trained_parameters": record.memory.get("trained_parameters"),
         "scored_on": "validation" if run["data"].get("validation") else "test",
         "tasks_learned": len(record.data["classes_seen"]),
         "template": " | ".join(run.get("template", ())),
+        "protocol": run.get("protocol", "standard"),
         "diverged": diverged,
         "variant": _variant(run.get("row", "")),
         "stopped_after": stop_of(run),
@@ -81,7 +84,7 @@ def _row(stored: Stored) -> dict[str, Any]:
 def _variant(row: str) -> str:
     """A run's `row` starts with its variant, if any, and goes on with what a table varies."""
     first = row.partition(";")[0]
-    return "" if "=" in first or first in ("pruned", "first task") else first
+    return "" if "=" in first or first in ("pruned", "student", "first task") else first
 
 
 def _is_capped(data: dict[str, Any]) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fedduet.backbone.jobs import Compression
+
 Axis = Literal["dataset", "partition", "tasks", "arm", "across", "group", "metric", "step"]
 
 PANEL_AXES = ("dataset", "partition", "tasks", "stage")
@@ -33,6 +35,8 @@ class Arm:
     """Keys of the configuration that it replaces."""
     point: Mapping[str, Any] = field(default_factory=dict)
     """Its values in an own experiment's sweep."""
+    compression: Compression | None = None
+    """In place of the part's."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class Part:
     """Measure once for each of these. The last two read an inversion and the data, and no run."""
     mean: str = ""
     """The name of a further metric: the mean of a row."""
-    pruned: bool = False
+    compression: Compression | None = None
+    beside_zeroshot: Arm | None = None
+    """Another zero-shot row, which the table has wherever it has the usual one."""
     clients: int | None = None
     one_seed: bool = False
     class_orders: tuple[Any, ...] = ()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Pruned, Weights
+from fedduet.backbone.jobs import Anchors, DemoWeights, Features, Pruned, Student, Weights
 from fedduet.core.errors import UserError
 from fedduet.core.files import write_text
 from fedduet.core.job import Job
@@ -22,6 +22,7 @@ JOBS = (
     Weights,
     DemoWeights,
     Pruned,
+    Student,
     Features,
     Anchors,
     Run,

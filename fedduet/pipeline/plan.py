@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedduet.backbone.folder import CHECKPOINTS
-from fedduet.backbone.jobs import Anchors, Features, Pruned
+from fedduet.backbone.jobs import Anchors, AnyWeights, Compression, Features, Pruned, Student
 from fedduet.config import Config, load_config, own_method_files, read_preset, validated
 from fedduet.config.spelling import is_there, respelt, respelt_settings
 from fedduet.core.errors import UserError, unknown
@@ -17,7 +17,7 @@ from fedduet.core.files import user_path
 from fedduet.core.job import Job, with_inputs
 from fedduet.core.names import slug
 from fedduet.core.source_code import ROOT, submodules
-from fedduet.data.jobs import SITES, Data, Own, Partition, Sizes
+from fedduet.data.jobs import SITES, Data, Own, Partition, Sizes, concentration
 from fedduet.data.listing import FILES
 from fedduet.data.rows import dataset_label
 from fedduet.data.source import PACKAGE, Source, source, source_of
@@ -221,13 +221,13 @@ class Plan:
         *,
         swept: Mapping[str, Any] | None = None,
         clients: int | None = None,
-        pruned: bool = False,
+        compression: Compression | None = None,
         first_task_only: bool = False,
         trial: bool = False,
         unseen: str | None = None,
     ) -> Run:
         config, data, origin = self.config, self.data(dataset), self.source(dataset)
-        weights = Pruned(whole=self.weights) if pruned else self.weights
+        weights, authors = self._weights(compression, data), config.protocol == "authors"
         method, settings = row.partition(":")[0], self.settings(row, swept)
         declaration, stream = self.methods.declaration(method), {}
         about = declaration.about
@@ -239,8 +239,8 @@ class Plan:
         if origin.parts and tasks > len(origin.parts):
             raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
         apart = [*row.split(":")[1:], *(f"{name}={value}" for name, value in (swept or {}).items())]
-        if pruned:
-            apart.append("pruned")
+        if compression:
+            apart.append(compression)
         if first_task_only:
             apart.append("first task")
         if clients:
@@ -249,13 +249,19 @@ class Plan:
         if not clients:
             raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
         split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
-        precision: dict[str, Any] = {
-            "mixed_precision": bool(config.mixed_precision),
-            "half_on_cpu": config.mixed_precision == "always",
-        }
+        if authors and concentration(partition):
+            split["capped"] = True
+        precision = self._precision()
         features = Features(
-            data=data, weights=weights, test_only=not declaration.trains, **precision
+            data=data,
+            weights=weights,
+            test_only=not declaration.trains,
+            crop_tests=authors,
+            **precision,
         )
+        template = tuple(config.template or ())
+        if authors and not template:
+            template = (about.authors_template,)
         clusters = settings.anchor_count()
         anchors = Anchors(weights=self.weights, clusters=clusters, seed=seed) if clusters else None
         other = (
@@ -272,7 +278,8 @@ class Plan:
             features=features if about.features else None,
             anchors=anchors,
             evaluation=config.evaluation,
-            template=tuple(config.template or ()) if about.template else (),
+            protocol=config.protocol,
+            template=template if about.template else (),
             files={name: self._declared_file(method, name) for name in about.files},
             **self._stop(settings, tasks, first_task_only),
             user_code=dict(self.methods.user_code(method)),
@@ -289,6 +296,28 @@ class Plan:
             run = self._finished_or_longer(run)
             self._remember(run)
         return run
+
+    def _precision(self) -> dict[str, Any]:
+        """The fields of a job that runs the towers."""
+        wanted = self.config.mixed_precision
+        return {"mixed_precision": bool(wanted), "half_on_cpu": wanted == "always"}
+
+    def _weights(self, compression: Compression | None, tested: Data) -> AnyWeights:
+        if compression is None:
+            return self.weights
+        if compression == "pruned":
+            return Pruned(whole=self.weights)
+        # The caps on the tested images do not apply, so one student serves studies of any size.
+        uncapped = {"train_per_class": None, "test_per_class": None, "validation": 0}
+        plan = self.varied({"datasets": [self.config.student_data], **uncapped})
+        data = plan.data(plan.listed_datasets[0])
+        if data.name == tested.name:
+            raise UserError(
+                f"student_data: Table 9 tests on {tested.name}, so its backbone cannot be "
+                "distilled on it. Name another dataset."
+            )
+        steps = self.config.student_steps
+        return Student(whole=self.weights, data=data, steps=steps, **self._precision())
 
     def _finished_or_longer(self, run: Run) -> Run:
         """`run`, unless only a longer one has finished. That one has the same first task."""

@@ -15,7 +15,7 @@ REBUILT = (
     "store/archives/*", "store/images/*/*", "store/partitions/*", "store/backbones/*",
     "store/pretrained/*", "store/pruned/*", "store/features/*", "store/anchors/*", "sizes/*",
 )  # fmt: skip
-TRAINED = ("runs/*/*/*", "inversions/*", "store/stopped/*")
+TRAINED = ("runs/*/*/*", "inversions/*", "store/students/*", "store/stopped/*")
 """Saved models are not among them: no target names one, so none can be called unused."""
 
 
@@ -23,7 +23,7 @@ class Unused(NamedTuple):
     folder: Path
     size: int
     trained: bool
-    """It is a run, finished or not, or the state at which one stopped."""
+    """It is a run or a student, finished or not, or the state at which a run stopped."""
 
     def remove(self) -> None:
         if self.folder.is_symlink():

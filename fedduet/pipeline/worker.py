@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 
-from fedduet.backbone.jobs import Features
+from fedduet.backbone.jobs import OnTowers
 from fedduet.core import source_code
 from fedduet.core.compute import Compute
 from fedduet.core.errors import Stopped
@@ -18,7 +18,6 @@ from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.gpus import claim_gpu
 from fedduet.pipeline.job_files import check_key
 from fedduet.pipeline.time_limit import requeued_in_time
-from fedduet.runs.jobs import Run
 
 
 def work(
@@ -30,9 +29,9 @@ def work(
     keep_freed_memory()
     planned = job.key
     with ExitStack() as stack:
-        if requeue and isinstance(job, Features | Run):
+        if requeue and isinstance(job, OnTowers):
             stack.enter_context(requeued_in_time())
-        if isinstance(job, Features | Run | Inversion) and compute.device in ("auto", "cuda"):
+        if isinstance(job, OnTowers | Inversion) and compute.device in ("auto", "cuda"):
             compute = compute._replace(gpu=stack.enter_context(claim_gpu()))
         for module in job.modules():
             if module not in job.unit.user_code:

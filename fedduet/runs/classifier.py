@@ -49,7 +49,8 @@ class Classifier:
         self._features = module.ABOUT.features
         self._backbone = Backbone.load(folder, choose_device())
         sizes = facts["clients"], facts["tasks"], saved.anchors, facts["stream"]
-        setup = Setup(self._backbone, facts["classes"], *sizes, facts.get("template", ()))
+        texts = facts.get("template", ()), facts.get("underscores", False)
+        setup = Setup(self._backbone, facts["classes"], *sizes, *texts)
         settings = module.Settings(**facts["settings"])
         federation = Federation(module.METHOD, settings, setup, facts["seed"])
         federation.clients[0], federation.deployed[0] = saved.state, saved.message

@@ -10,6 +10,7 @@ from fedduet.backbone.jobs import Anchors, AnyWeights, Features, OnTowers
 from fedduet.core.identity import Unit, UserModule
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data, Partition
+from fedduet.data.protocol import UNDERSCORED, ProtocolName
 from fedduet.federation.counts import Protocol
 
 CHECKPOINT = "checkpoint.npz"
@@ -20,6 +21,7 @@ class Run(OnTowers):
     unkeyed = OnTowers.unkeyed | {"as_before", "row", "user_code", "traits"}
     added = frozenset(
         {
+            "protocol",
             "template",
             "files",
             "stop_after_task",
@@ -40,6 +42,7 @@ class Run(OnTowers):
     features: Features | None = None
     anchors: Anchors | None = None
     evaluation: Protocol = "dealt"
+    protocol: ProtocolName = "standard"
     template: tuple[str, ...] = ()
     """Texts with {} for the class name, in place of the method's own."""
     files: dict[str, str] = Field({})
@@ -73,6 +76,11 @@ class Run(OnTowers):
     def steps(self) -> int:
         """The tasks that it learns."""
         return self.stop_after_task or self.partition.tasks
+
+    @property
+    def underscores(self) -> bool:
+        """Whether templates spell class names with underscores."""
+        return self.protocol == "authors" and self.data.name in UNDERSCORED
 
     def unstopped(self) -> "Run":
         return self.replaced(stop_after_task=None, stop_after_round=None)

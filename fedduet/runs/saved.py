@@ -75,6 +75,7 @@ def build(job: Models, results: Path, compute: Compute = AUTO) -> None:
             "stream": setup.stream,
             "white": training.images.store.manifest.get("white"),
             "template": run.template,
+            "underscores": run.underscores,
         }
         for client in reversed(range(setup.clients)):  # the first is the job's output
             used, unused = _split_by_use(training, client)

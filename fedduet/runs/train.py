@@ -88,10 +88,16 @@ def _features(job: Features, results: Path, compute: Compute, name: str) -> np.n
 
 
 def _images(
-    data: Data, features: Features | None, backbone: Backbone, results: Path, compute: Compute
+    run: Run,
+    data: Data,
+    features: Features | None,
+    backbone: Backbone,
+    results: Path,
+    compute: Compute,
 ) -> Images:
     read = partial(_features, features, results, compute) if features else None
-    return Images(Store(data.output(results)), backbone, read)
+    crop_tests = run.protocol == "authors"
+    return Images(Store(data.output(results)), backbone, read, crop_tests)
 
 
 class Training:
@@ -114,24 +120,32 @@ class Training:
         backbone = Backbone.load(
             job.weights.output(results).parent, device, job.precision, compute.compile
         )
-        self.images = _images(job.data, job.features, backbone, results, compute)
+        self.images = _images(job, job.data, job.features, backbone, results, compute)
         self._unseen = job.unseen and _images(
-            job.unseen, job.unseen_features, backbone, results, compute
+            job, job.unseen, job.unseen_features, backbone, results, compute
         )
         store = self.images.store
         anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
         self.tasks = stream_of(split, store)[: job.steps]
         self.owners = read_owners(split.output(results))
 
-        stream = store.manifest["stream"]
         setup = Setup(
-            backbone, store.classes, split.clients, split.tasks, anchors, stream, job.template
+            backbone,
+            store.classes,
+            split.clients,
+            split.tasks,
+            anchors,
+            store.manifest["stream"],
+            job.template,
+            job.underscores,
         )
         for name, checksum in job.files.items():
             if sha256(method_file(job.method, job.user_code).parent / name) != checksum:
                 raise UserError(f"{name} has changed since this run was planned. Call again.")
         if job.user_code and vetting:
-            images_on = partial(_images, job.data, job.features, results=results, compute=compute)
+            images_on = partial(
+                _images, job, job.data, job.features, results=results, compute=compute
+            )
             vet(job, results, setup, self.tasks, images_on)
         module = import_method(job.method, job.user_code)
         settings = module.Settings(**job.settings)

@@ -8,6 +8,8 @@ train_per_class: 16
 test_per_class: 10
 rounds: 2
 optimisers: original
+student_data: digit_domains
+student_steps: 100
 device: cpu
 threads: 1
 settings:

@@ -128,6 +128,30 @@ rule prune:
         BUILD
 
 
+rule distil:
+    """Table 9's student, which has fewer blocks and learns the backbone's features."""
+    input:
+        images=stored("data"),
+        weights=stored("whole"),
+    output:
+        "results/store/students/{key}/open_clip_config.json",
+    log:
+        "results/logs/distil/{key}.log",
+    benchmark:
+        "results/benchmarks/distil/{key}.tsv"
+    conda:
+        ENVIRONMENT
+    threads: THREADS
+    resources:
+        gpu=GPUS,
+        mem_mb=megabytes,
+        runtime=minutes,
+    params:
+        command=command,
+    shell:
+        BUILD
+
+
 rule anchors:
     """K-means centroids for Fed-Duet's prompt pool."""
     input:

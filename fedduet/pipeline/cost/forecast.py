@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from fedduet.backbone.jobs import Features, Weights
+from fedduet.backbone.jobs import Features, Pruned, Student, Weights
 from fedduet.core.compute import AUTO, Compute
 from fedduet.core.job import Job, with_inputs
 from fedduet.data.jobs import Data
@@ -28,12 +28,13 @@ class Forecast:
         """Megabytes by kind."""
         data = [job for job in self.jobs if isinstance(job, Data) and not job.whole]
         features = [job for job in self.jobs if isinstance(job, Features)]
+        backbones = [job for job in self.jobs if isinstance(job, Weights | Pruned | Student)]
         inspected = sum("inspected" in run.traits for run in self.runs)
         return {
             "downloads": sum(self._downloads().values()),
             "images": sum(sum(images(d)) * source_of(d).size.image_kb for d in data) / 1000,
             "features": sum(map(encoded, features)) * FEATURE_KB / 1000,
-            "weights": WEIGHTS_MB * sum(isinstance(job, Weights) for job in self.jobs),
+            "weights": WEIGHTS_MB * len(backbones),
             "records": RECORD_MB * len(self.runs) + INSPECTION_MB * inspected,
         }
 
@@ -64,7 +65,9 @@ class Forecast:
             seconds[f"{method}, {count} runs"] = sum(start_up + pace.seconds(run) for run in runs)
             checkpoint = max(checkpoint, *map(pace.checkpoint_bytes, runs))
         if passes := list(filter(None, map(_passes, self.jobs))):
-            seconds["features and inversions"] = len(passes) * start_up + sum(passes) * watch.image
+            seconds["features, students, inversions"] = (
+                len(passes) * start_up + sum(passes) * watch.image
+            )
         total = sum(seconds.values())
         hours = f"{total / 3600:.2f} device-hours"
         return "\n".join(
@@ -91,6 +94,8 @@ def _passes(job: Job) -> float:
     """Of one image through the frozen tower."""
     if isinstance(job, Inversion):
         return 2 * len(job.attacks) * max(job.steps)
+    if isinstance(job, Student):
+        return 3 * job.steps * job.images_per_step
     return encoded(job) if isinstance(job, Features) else 0
 
 

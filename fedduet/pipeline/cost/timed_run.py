@@ -18,7 +18,7 @@ from fedduet.backbone.cache import read_features
 from fedduet.backbone.clip import Backbone, tokenizer
 from fedduet.backbone.features import write_features
 from fedduet.backbone.fetch import hub_file
-from fedduet.backbone.jobs import CONFIG, AnyWeights, DemoWeights, Pruned
+from fedduet.backbone.jobs import CONFIG, AnyWeights, DemoWeights, Pruned, Student
 from fedduet.backbone.pretrain import ARCHITECTURE, PREPROCESS
 from fedduet.core.errors import UserError
 from fedduet.core.identity import UserCode
@@ -48,8 +48,8 @@ def timed(seconds: Seconds, name: str) -> Iterator[None]:
 
 
 def random_model(weights: AnyWeights) -> Any:
-    """The backbone's architecture. A pruned one counts as whole."""
-    if isinstance(weights, Pruned):
+    """The backbone's architecture. A compressed one counts as whole."""
+    if isinstance(weights, Pruned | Student):
         return random_model(weights.whole)
     if isinstance(weights, DemoWeights):
         model = open_clip.CLIP(**ARCHITECTURE)

@@ -6,7 +6,7 @@ No key depends on this module, so an estimate can be corrected without repeating
 import math
 from typing import NamedTuple
 
-from fedduet.backbone.jobs import Features
+from fedduet.backbone.jobs import Features, Student
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
@@ -110,6 +110,8 @@ def minutes(job: Job, on_cpu: bool = False) -> int:
             return 5 + math.ceil(seconds / 600)
     elif isinstance(job, Features):
         seconds = slowdown * NOMINAL.prediction * encoded(job)
+    elif isinstance(job, Student):
+        seconds = slowdown * NOMINAL.step * job.steps * job.images_per_step
     elif isinstance(job, Inversion):
         seconds = slowdown * NOMINAL.step * max(job.steps) * len(job.attacks)
     elif isinstance(job, Data):  # it never has a GPU
