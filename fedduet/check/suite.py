@@ -33,7 +33,7 @@ EAGER = {
     "stsa": {"penalty": 100},
 }
 # The entries of a client's state that the method uploads by design. All else is private.
-PUBLIC = {"pfedmoap": "context", "fedknow": "local/.*", "powder": "prompt|key|mask"}
+PUBLIC = {"pfedmoap": "context", "fedweit": "model/.*(base|sparse)", "powder": ".*"}
 
 
 @every
@@ -68,11 +68,11 @@ def trained_values(trial):
         **{n: {sum(p.numel() for p in trial.backbone.model.parameters())} for n in FULL_TUNING},
         "fedclip": {2 * (32 * 32 + 32)},
         "pfedmoap": {16 * 16 + 4 * (8 * 8 + 8)},
-        "fedknow": {generator},
+        "fedknow": {48 * 64 + 64, 65 * 8 * 16, generator, generator - 64 - 8 * 16},
         "moafcl": {generator, 48 * 32 + 32 + 32 * 2 + 2},  # the second is the server's gate
         "fedweit": {2 * generator + 2 * 3},
-        "fed_cprompt": {2 * 33 * 10 * 48 + 3 * 32},
-        "powder": {1 * 10 * 10 * 48},
+        "fed_cprompt": {2 * 33 * 10 * 48 + 3 * (48 + 1)},
+        "powder": {1 * 10 * 10 * 48 + 3 * (48 + 1)},
         "stsa": {3 * (2 * 48 * 64 + 64 + 48) + 9 * 48 + 1},
         "lorm": {3 * 16 * (5 * 48 + 192) + 3 * (48 + 1)},  # either factor, and the task's rows
         "fedduet": duet,
@@ -267,7 +267,7 @@ class Waits(TorchDispatchMode):
 @every_gradient
 def test_more_steps_make_the_host_wait_no_more(world, method):
     counts = []
-    for epochs in (1, 2):
+    for epochs in (2, 3):
         trial = world.trial(method, (4,), epochs=epochs)
         with Waits() as waits:
             trial.learn(2)

@@ -21,7 +21,7 @@ LOSS_SCALE = 1024.0
 
 def fit(
     parameters: Iterable[Tensor] | list[dict[str, Any]] | torch.optim.Optimizer,
-    losses: Callable[[Batch], Losses],
+    losses: Callable[[Batch], Losses] | Sequence[Callable[[Batch], Losses]],
     shard: Examples,
     turn: Turn,
     settings: TrainSettings,
@@ -32,11 +32,13 @@ def fit(
 ) -> float:
     """Train with a fresh optimiser, and return the last epoch's mean loss.
 
-    `adjust` may change the gradients before each step, and `rate` gives a step's factor on the
-    learning rate in place of the settings' schedule. Each term's mean goes into `turn.notes`;
-    reading those is the only time that the host waits for the device.
+    If `losses` is a list of functions, each takes a step of its own on every batch. `adjust` may
+    change the gradients before each step, and `rate` gives a batch's factor on the learning rate in
+    place of the settings' schedule. Each term's mean goes into `turn.notes`; reading those is the
+    only time that the host waits for the device.
     """
-    optimiser = _optimiser(parameters, settings)
+    optimiser = optimiser_for(parameters, settings)
+    functions = [losses] if callable(losses) else losses
     optimiser.zero_grad()  # an earlier call, perhaps another client's, may have left gradients
     float16 = shard.images.backbone.precision == torch.float16
     scaler = torch.amp.GradScaler(shard.device.type, LOSS_SCALE, enabled=float16)
@@ -53,17 +55,19 @@ def fit(
             factor = rate(step) if rate else schedule(step, steps, settings.warmup_steps)
             for group, full in zip(groups, rates, strict=True):
                 group["lr"] = full * factor
-            terms = losses(batch)
-            scaler.scale(torch.stack(list(terms.values())).sum()).backward(inputs=trained)
-            scaler.unscale_(optimiser)
-            if adjust:
-                adjust(batch)
-            if settings.clip_norm:
-                torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm, foreach=True)
-            scaler.step(optimiser)  # after an overflow it skips the step, and halves the scale
-            scaler.update()
-            optimiser.zero_grad()
-            sums = {name: sums.get(name, 0) + t.detach() * len(batch) for name, t in terms.items()}
+            for function in functions:
+                terms = function(batch)
+                scaler.scale(torch.stack(list(terms.values())).sum()).backward(inputs=trained)
+                scaler.unscale_(optimiser)
+                if adjust:
+                    adjust(batch)
+                if settings.clip_norm:
+                    torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm, foreach=True)
+                scaler.step(optimiser)  # after an overflow it skips the step, and halves the scale
+                scaler.update()
+                optimiser.zero_grad()
+                for name, term in terms.items():
+                    sums[name] = sums.get(name, 0) + term.detach() * len(batch)
             step, seen = step + 1, seen + len(batch)
     means = {name: float(total) / seen for name, total in sums.items()}
     total = sum(means.values())
@@ -98,7 +102,8 @@ def schedule(step: int, steps: int, warmup_steps: int | None) -> float:
     return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
-def _optimiser(parameters: Any, settings: TrainSettings) -> torch.optim.Optimizer:
+def optimiser_for(parameters: Any, settings: TrainSettings) -> torch.optim.Optimizer:
+    """The one that the settings describe. Pass it to several calls of `fit` to keep its state."""
     if isinstance(parameters, torch.optim.Optimizer):
         return parameters
     common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}

@@ -3,7 +3,8 @@
 A set of M components for L image blocks is `prompt` [L, M, tokens, W], `key` and `mask` [L, M, W].
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -50,3 +51,13 @@ def affinity(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
 def weighted_prompts(weights: Tensor, prompt: Tensor) -> Tensor:
     """Σ_m α_m P_m: [L, B, tokens, W]."""
     return torch.einsum("lbm,lmtw->lbtw", weights, prompt)
+
+
+def cosine_by_epoch(steps_per_epoch: int, epochs: int, delay: int = 0) -> Callable[[int], float]:
+    """For `fit`: a rate that falls after each epoch, to almost zero in the last of `epochs`."""
+
+    def rate(step: int) -> float:
+        falls = max(0, step // steps_per_epoch - delay)
+        return math.cos(0.99 * math.pi / 2 * min(1, falls / max(1, epochs - 1)))
+
+    return rate

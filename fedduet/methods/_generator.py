@@ -1,4 +1,12 @@
-"""The prompt generator of MoAFCL's protocol, on which FedWeIT and FedKNOW run too."""
+"""The prompt generator of MoAFCL's protocol, on which FedWeIT and FedKNOW run too.
+
+All three depart from MoAFCL's code in these ways:
+- The cross-entropy covers the task's classes. There it covers all of the dataset's, which across
+  domains are the same, but in a stream of classes would reveal those of later tasks.
+- A batch's prompt comes from its own images. There the loader is shuffled a second time, so that
+  it comes from other images.
+- A task has the protocol's rounds, of one epoch each. There it is one round of five or ten epochs.
+"""
 
 from typing import TypeVar
 

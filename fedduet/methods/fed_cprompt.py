@@ -1,13 +1,21 @@
-"""Fed-CPrompt (Bagwe et al., "Fed-CPrompt: Contrastive Prompt for TimedRun-Free Federated
+"""Fed-CPrompt (Bagwe et al., "Fed-CPrompt: Contrastive Prompt for Rehearsal-Free Federated
 Continual Learning", 2023): each task trains its own components of key and value prefixes in the
 first image blocks, under a loss that holds features near the global model's and away from the
 previous task's. That loss lets the features move only slowly, so a linear head does most of the
 learning.
 
-Departures: CLIP's image tower replaces an ImageNet ViT, and the head starts as CLIP's text
-classifier, not at random. The contrastive loss is the one in the authors' code, on features. All
-clients learn the same task at the same time.
+It follows grbagwe/Fed-CPrompt, whose contrastive loss is on features. Departures:
+- CLIP's image tower replaces an ImageNet ViT, and the head starts as CLIP's text classifier.
+- All clients learn the same task at the same time, as in that code's synchronous experiments.
+- A task has the protocol's rounds, of one epoch without crops or flips. There it has up to 40, of
+  five epochs with both, and stops early by a validation loss. The rate falls from epoch to epoch,
+  so it is constant unless `epochs` is raised.
+- An incomplete batch is used, as by every method here. There it is dropped.
+- Clients load the average in a task's first round too, and it weights each upload by that client's
+  images. There the first round is skipped, and the weights follow a shuffled order of the clients.
 """
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +26,7 @@ from fedduet.backbone.blocks import Attached
 from fedduet.core.errors import UserError
 from fedduet.data.stream import Classes
 from fedduet.federation.examples import Batch, Examples
-from fedduet.federation.method import Method, Prediction, Predictor, Setup, Turn
+from fedduet.federation.method import Predictor, Setup, Turn
 from fedduet.federation.settings import About, Between, TrainSettings
 from fedduet.federation.state import (
     Message,
@@ -34,11 +42,13 @@ from fedduet.federation.training import Losses, fit
 from fedduet.methods._components import (
     PARTS,
     affinity,
+    cosine_by_epoch,
     joined,
     new_components,
     prompted_blocks,
     weighted_prompts,
 )
+from fedduet.methods._head import WithHead
 
 ABOUT = About(
     "Fed-CPrompt",
@@ -71,9 +81,8 @@ def contrastive(
     return (settings.margin + pull - settings.repulsion * (z - previous).square().sum()).relu()
 
 
-class FedCPrompt(Method[Settings]):
-    """The server keeps task t's components as `t/…`, and as `head` [classes, D] what the head
-    has learned on top of the unit text features."""
+class FedCPrompt(WithHead[Settings]):
+    """The server keeps task t's components as `t/…`, and all classes' rows as `head/…`."""
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -97,14 +106,14 @@ class FedCPrompt(Method[Settings]):
         server = {
             f"{t}/{part}": components[part] for t, components in enumerate(sets) for part in PARTS
         }
-        return server | {"head": torch.zeros(len(self.setup.classes), self.backbone.embed_dim)}
+        return server | under("head", self.unlearned_head(len(self.setup.classes)))
 
     def send(self, server: State, turn: Turn) -> Message:
         opened = (f"{t}/{part}" for t in range(turn.task.index + 1) for part in PARTS)
-        return {name: server[name] for name in (*opened, "head")}
+        return {name: server[name] for name in (*opened, "head/weight", "head/bias")}
 
     def sets(self, message: Message) -> list[State]:
-        tasks = range(len(message) // len(PARTS))
+        tasks = [task for task in range(self.setup.tasks) if f"{task}/key" in message]
         return [to_device(within(str(t), message), self.device) for t in tasks]
 
     def class_token(self, batch: Batch, components: Message) -> Tensor:
@@ -116,25 +125,17 @@ class FedCPrompt(Method[Settings]):
         tokens = self.backbone.image_tokens(batch.pixels)
         return self.backbone.class_token(tokens, Attached(prefixes=prefixes))
 
-    def head(self, message: Message, classes: Classes) -> tuple[Tensor, Tensor]:
-        """The unit text features [K, D], and what has been learned on top of them."""
-        text = F.normalize(self.template(classes), dim=-1)
-        if "head" not in message:  # a model that the first release saved
-            return text, torch.zeros_like(text)
-        return text, message["head"][list(classes)].to(self.device)
-
-    def classify(self, z: Tensor, weights: Tensor) -> Prediction:
-        image = F.normalize(self.backbone.project(z), dim=-1)
-        return Prediction(self.backbone.scale * image @ weights.T, image, weights)
+    def rows(self, message: Message, classes: Classes) -> State:
+        """What the head has learned for these classes."""
+        head = within("head", message)
+        return to_device({name: rows[list(classes)] for name, rows in head.items()}, self.device)
 
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         *frozen, current = self.sets(message)
-        downloaded, (text, learned) = (
-            joined([*frozen, current]),
-            self.head(message, turn.task.classes),
-        )
+        downloaded, classes = joined([*frozen, current]), turn.task.classes
         trained = {part: nn.Parameter(value.clone()) for part, value in current.items()}
-        head = nn.Parameter(learned)
+        rows = {name: nn.Parameter(value) for name, value in self.rows(message, classes).items()}
+        head, settings = self.head(rows, classes), self.settings
 
         def losses(batch: Batch) -> Losses:
             with torch.no_grad():
@@ -142,9 +143,7 @@ class FedCPrompt(Method[Settings]):
             z = self.class_token(batch, joined([*frozen, trained]))
             before = previous(batch) if previous else None
             return {
-                "cross_entropy": F.cross_entropy(
-                    self.classify(z, text + head).logits, batch.labels
-                ),
+                "cross_entropy": F.cross_entropy(head(z).logits, batch.labels),
                 "contrastive": contrastive(z, anchor, before, self.settings),
             }
 
@@ -153,20 +152,21 @@ class FedCPrompt(Method[Settings]):
             previous = None
             if frozen:
                 previous = shard.memo("previous", lambda b: self.class_token(b, joined(frozen)))
-            fit([*trained.values(), head], losses, shard, turn, self.settings)
-        upload = {part: keep(value) for part, value in trained.items()} | {"head": keep(head)}
-        return {**under(str(turn.task.index), upload), "count": shard.count}
+            rate = cosine_by_epoch(math.ceil(len(shard) / settings.batch_size), settings.epochs)
+            fit([*trained.values(), *rows.values()], losses, shard, turn, settings, rate=rate)
+        upload = under(str(turn.task.index), trained) | under("rows", rows)
+        return {name: keep(value) for name, value in upload.items()} | {"count": shard.count}
 
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:
-        mean = average_uploads(replies, str(turn.task.index), by_count=True)
-        rows = mean.pop(f"{turn.task.index}/head")
-        server.update(
-            mean, head=server["head"].index_copy(0, torch.tensor(turn.task.classes), rows)
-        )
+        server.update(average_uploads(replies, str(turn.task.index), by_count=True))
+        classes = torch.tensor(turn.task.classes)
+        for name, rows in within("rows", average_uploads(replies, "rows", by_count=True)).items():
+            server[f"head/{name}"] = server[f"head/{name}"].index_copy(0, classes, rows)
 
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
-        components, weights = joined(self.sets(message)), torch.add(*self.head(message, classes))
-        return lambda batch: self.classify(self.class_token(batch, components), weights)
+        components = joined(self.sets(message))
+        head = self.head(self.rows(message, classes), classes)
+        return lambda batch: head(self.class_token(batch, components))
 
 
 METHOD = FedCPrompt

@@ -1,9 +1,16 @@
 """FedAvg (McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized
 Data", AISTATS 2017) on all of CLIP: clients tune both towers, and the server averages by count.
 
-Departures: AdamW with warm-up, cosine decay and clipping in place of SGD, and CLIP's text
-classifier in place of a linear head, both as in the Fed-Duet authors' code. The `linear` variant
-has the head.
+It follows the first commit of the Fed-Duet authors' code (inayarhmns/Fed-Duet): AdamW with warm-up,
+cosine decay and clipping in place of SGD, and CLIP's text classifier in place of a linear head.
+Departures from that code:
+- The server averages. There every upload is a reference to one shared model, so the "average" is
+  the last client's weights. The `released` variant does the same.
+- The warm-up takes a quarter of a round at most, and begins with the first step. There the first
+  step has the full rate. An incomplete batch is used, where that code drops it.
+
+The `linear` variant has a linear head, with the recipe of its peers
+(zj-jayzhang/Federated-Class-Continual-Learning): SGD, and a loss on the new classes alone.
 """
 
 from collections.abc import Callable
@@ -32,9 +39,24 @@ from fedduet.federation.state import (
 )
 from fedduet.federation.training import Losses, fit
 
-VARIANTS = {"linear": {"head": "linear"}}
+LINEAR = {
+    "head": "linear",
+    "loss_on": "new",
+    "optimiser": "sgd",
+    "lr": 0.01,
+    "weight_decay": 5e-4,
+    "warmup_steps": None,
+    "clip_norm": None,
+}
+VARIANTS = {"linear": LINEAR}
 SEARCH = {"lr": Between(1e-6, 1e-3), "weight_decay": Between(1e-3, 0.3)}
-ABOUT = About("FedAvg", variants=VARIANTS, open_vocabulary=True, search=SEARCH)
+ABOUT = About(
+    "FedAvg",
+    variants=VARIANTS | {"released": {"keeps_last": True}},
+    variant_labels={"released": "released code"},
+    open_vocabulary=True,
+    search=SEARCH,
+)
 WORDS = "a bad photo of a"
 
 
@@ -44,6 +66,10 @@ class Settings(TrainSettings):
     warmup_steps: NonNegativeInt | None = 30
     clip_norm: PositiveFloat | None = 1
     head: Annotated[Literal["text", "linear"], AsBefore("text")] = "text"
+    loss_on: Annotated[Literal["seen", "new"], AsBefore("seen")] = "seen"
+    """The classes in a linear head's cross-entropy. The text head's are always the task's."""
+    keeps_last: Annotated[bool, AsBefore(False)] = False
+    """The server keeps the last client's weights, in place of the average."""
 
     def has_head(self) -> bool:
         return self.head == "linear"
@@ -98,9 +124,9 @@ class FedAvg(Method[S]):
             self.model = Towers(self.backbone, partial(self.template, words=WORDS))
 
     def candidates(self, task: Task) -> Classes:
-        """The classes in the cross-entropy, with the task's own first. A linear head grows."""
-        grows = self.settings.head == "linear" and task.stream == "class"
-        return task.classes + task.earlier if grows else task.classes
+        """The classes in the cross-entropy, with the task's own first."""
+        grows = self.settings.head == "linear" and self.settings.loss_on == "seen"
+        return task.classes + task.earlier if grows and task.stream == "class" else task.classes
 
     def start(self) -> State:
         return under("model", snapshot(self.model))
@@ -125,6 +151,8 @@ class FedAvg(Method[S]):
         return None
 
     def merge(self, server: State, replies: Replies, turn: Turn) -> None:
+        if self.settings.keeps_last:
+            replies = {max(replies): replies[max(replies)]}
         server.update(average_uploads(replies, "model", by_count=True))
 
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:

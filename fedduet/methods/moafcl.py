@@ -2,9 +2,14 @@
 Learning", ICMR 2025): the server holds K prompt generators ("adapters") and a gate that routes
 images to them. In each task a client trains the one that takes most of its images.
 
-Departures: adapters are averaged every round, not once per task. K is half the clients, as in the
-original's experiments. The first task clusters client means, so shards may differ in size. An
-adapter that nobody chose stays as it is. Test batches are shuffled; the original's hold one task.
+It follows bear-zd/MoAFCL. Beside the departures that `_generator.py` lists:
+- Adapters are averaged after every round, so a task has ten merges where that code has one.
+- K is half the clients, as in the original's experiments.
+- The first task clusters the clients' mean features. That code clusters their features end to end,
+  which needs shards of one size, and depends on the order of the images.
+- An adapter that nobody chose stays as it is. There it is divided by zero.
+- The gate learns from at most `gate_examples` features of a client, and not from all of them.
+- Test batches are shuffled. The original's hold one task each, which would reveal the task.
 """
 
 import math
@@ -121,6 +126,9 @@ class MoAFCL(Generating[Settings]):
 
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         restore(self.generator, message)
+        if (turn.task.index, turn.round) == (0, 0):  # each client begins with an adapter of its own
+            self.generator.body.reset_parameters()
+            self.generator.head.reset_parameters()
 
         def losses(batch: Batch) -> Losses:
             contexts = self.generator(batch.frozen(self.feature), training=True)

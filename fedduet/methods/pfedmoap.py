@@ -2,8 +2,17 @@
 Vision-Language Models", ICLR 2025): an averaged text prompt, and a private attention gate over
 the client's own prompt and those of its nearest peers.
 
-Departures: the original has no tasks, so prompts and gates carry on across them. The rate is
-constant. Peers are the nearest by L2 distance, where the authors' code takes a fixed order.
+It follows ljaiverson/pFedMoAP, whose random prompt and gate start far below zero-shot. Departures:
+- The original has no tasks, so prompts and gates carry on across them.
+- A round is the protocol's one epoch, without crops or flips. There it is five, with both.
+- That code runs all clients on one model, so each inherits the momentum and the cosine schedule of
+  the client before it, and at first its gate. Here a client has its own gate, a fresh optimiser
+  and a constant rate.
+- The experts are the uploads of earlier rounds. There they include those of clients that have
+  already run in this round, which clients that work at the same time could not have.
+- Peers are the nearest by L2 distance, as in its paper. Its code takes them in a fixed order.
+- Test images are dealt as `evaluation` says. Its clients are scored on images like their own, which
+  is `evaluation: matched`.
 """
 
 from collections.abc import Mapping

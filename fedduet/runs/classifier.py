@@ -24,6 +24,7 @@ from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
 from fedduet.plugins.own_methods import import_method
 from fedduet.plugins.registry import Methods
+from fedduet.runs.old_models import migrate
 from fedduet.runs.saved import BACKBONE, SavedClient
 
 
@@ -48,6 +49,7 @@ class Classifier:
         self._white = facts.get("white")
         self._features = module.ABOUT.features
         self._backbone = Backbone.load(folder, choose_device())
+        migrate(saved, self._backbone)
         sizes = facts["clients"], facts["tasks"], saved.anchors, facts["stream"]
         texts = facts.get("template", ()), facts.get("underscores", False)
         setup = Setup(self._backbone, facts["classes"], *sizes, *texts)

@@ -21,7 +21,7 @@ from fedduet.runs.jobs import CHECKPOINT, Models
 from fedduet.runs.train import Training
 from fedduet.runs.used_entries import UsedEntries
 
-FORMAT = Format("fedduet-model", 2)
+FORMAT = Format("fedduet-model", 3)
 BACKBONE = "backbone"
 WATCHED_IMAGES = 2000
 """The most test images on which a predictor is watched for the entries that it uses."""

@@ -35,10 +35,11 @@ def test_different_images_get_different_prompts(world):
 def test_a_task_trains_and_uploads_its_own_components_alone(world):
     trial = world.trial("fed_cprompt").learn()
     before = dict(trial.server)
-    assert changed(before, trial.learn().server) == {"1/prompt", "1/key", "1/mask", "head"}
-    moved = (before["head"] != trial.server["head"]).any(dim=1)
+    own = {"1/prompt", "1/key", "1/mask"}
+    assert changed(before, trial.learn().server) == own | {"head/weight", "head/bias"}
+    moved = (before["head/weight"] != trial.server["head/weight"]).any(dim=1)
     assert moved.nonzero().flatten().tolist() == [3, 4, 5]
-    assert set(trial.uploads()[-1]) == {"1/prompt", "1/key", "1/mask", "1/head", "count"}
+    assert set(trial.uploads()[-1]) == own | {"rows/weight", "rows/bias", "count"}
 
 
 def test_the_contrastive_loss_by_hand():
@@ -81,3 +82,12 @@ def test_training_builds_on_the_old_components(world):
         return trial.train(task=1)
 
     assert changed(upload(0), upload(1))
+
+
+def test_the_unlearned_head_ranks_the_classes_as_clip_does(world):
+    method, classes = world.trial("fed_cprompt").method, tuple(range(9))
+    tokens = torch.from_numpy(world.features["class_token"])
+    found = method.head(method.unlearned_head(9), classes)(tokens)
+    clips = method.compare(found.image, method.template(classes)).logits
+    lengths = found.image.norm(dim=1, keepdim=True) / method.feature_length
+    torch.testing.assert_close(found.logits, clips * lengths, atol=1e-4, rtol=1e-4)

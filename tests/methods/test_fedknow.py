@@ -4,10 +4,8 @@ import torch
 from scipy.optimize import nnls
 
 from fedduet.check.world import TASKS, changed
-from fedduet.federation.state import within
-from fedduet.methods import fedknow
-from fedduet.methods.fedknow import project
-from tests.trial import shaken
+from fedduet.methods.fedknow import method as fedknow
+from fedduet.methods.fedknow.projection import project
 
 
 def test_only_a_conflicting_gradient_is_turned():
@@ -52,28 +50,32 @@ def test_the_projection_changes_the_second_task_alone(world, monkeypatch):
     assert changed(trial.server, plain.learn().server)
 
 
-def test_a_client_keeps_one_frozen_pruned_teacher_per_task(world):
-    trial = world.trial("fedknow").learn()
-    first, client = dict(trial.clients[0]), trial.clients[0]
-    local = trial.uploads(0)[-1]["body.weight"]
-    kept = first["teacher/0/body.weight"] != 0
-    assert local[kept].abs().min() >= local[~kept].abs().max()
-    assert not first["teacher/0/body.weight"][kept].equal(local[kept])  # it was tuned
-    trial.learn(2)
-    assert {name.rsplit("/", 1)[0] for name in client} == {"teacher/0", "teacher/1", "teacher/2"}
-    assert not changed(within("teacher/0", first), within("teacher/0", client))
-    for task in range(3):
-        assert client[f"teacher/{task}/body.weight"].count_nonzero() == round(0.1 * 48 * 64)
+def test_a_tasks_first_epoch_trains_the_head_and_the_others_the_body(world):
+    trial = world.trial("fedknow", (12,), rounds=3)
+    start = dict(trial.server)
+    first, second, third = trial.learn().uploads()
+    assert changed(start, first) == {"head.weight", "head.bias"}
+    assert changed(first, second) == changed(second, third) == {"body.weight", "body.bias"}
+
+
+def test_each_task_keeps_a_tenth_of_the_free_weights_for_its_teacher(world):
+    trial = world.trial("fedknow", weight_decay=0).learn()
+    first, client = dict(trial.clients[0]), trial.learn().clients[0]
+    kept = [client["owner"] == task for task in range(2)]
+    assert [int(weights.sum()) for weights in kept] == [308, 277]  # of 48 × 64
+    assert trial.method.teachers(client)[-1]["body.weight"].ne(0).equal(kept[0] | kept[1])
+    assert client["pack/body.weight"][kept[0]].equal(first["pack/body.weight"][kept[0]])
+    assert client["pack/body.bias"].equal(first["pack/body.bias"])
     assert all(upload["body.weight"].all() for upload in trial.uploads())
 
 
-def test_altering_a_teacher_changes_its_row_of_the_references(world):
+def test_a_teacher_lacks_the_weights_of_later_tasks(world):
     trial = world.trial("fedknow", dropout=0, softmax=False).learn(2)
     method, client = trial.method, trial.clients[0]
     method.begin_task(client, trial.server, None, trial.turn(2))
-    before = method.references(trial.batch(2), method.teachers(client, TASKS[2]))
-    client |= shaken({name: v for name, v in client.items() if name.startswith("teacher/1")})
-    after = method.references(trial.batch(2), method.teachers(client, TASKS[2]))
+    before = method.references(trial.batch(2), method.teachers(client), TASKS[2])
+    client["pack/body.weight"] = client["pack/body.weight"] + (client["owner"] == 1)
+    after = method.references(trial.batch(2), method.teachers(client), TASKS[2])
     assert (before != after).any(dim=1).tolist() == [False, False, True]
 
 

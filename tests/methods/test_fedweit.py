@@ -1,13 +1,8 @@
 import pytest
 import torch
 
-from fedduet.check.world import TASKS, changed
+from fedduet.check.world import changed
 from fedduet.federation.state import within
-from fedduet.methods.fedweit import pack, unpack
-
-
-def begin(trial, task):
-    trial.method.begin_task(trial.clients[0], trial.server, None, trial.turn(task, -1))
 
 
 def test_a_layer_is_masked_base_plus_sparse_plus_knowledge(world):
@@ -16,89 +11,45 @@ def test_a_layer_is_masked_base_plus_sparse_plus_knowledge(world):
         for parameter, value in ((layer.base, 4), (layer.mask, 0), (layer.sparse, 0.1)):
             parameter.fill_(value)
         layer.attention.copy_(torch.tensor([9.0, 3.0, 9.0]))
-    layer.knowledge = {1: torch.full_like(layer.base, 10)}
+    layer.knowledge = torch.tensor([0.0, 10, 0]).view(3, 1, 1).expand(3, *layer.base.shape)
     assert layer.weight().unique().item() == pytest.approx(0.5 * 4 + 0.1 + 3 * 10)
-    assert layer.weight(threshold=0.2).unique().item() == pytest.approx(32)
 
 
-def test_aggregation_changes_the_base_alone(world):
-    trial = world.trial("fedweit").learn()
-    own, other = (within("model", client) for client in trial.clients[:2])
-    merged = trial.method.weights(trial.clients[0], trial.deployed())
-    assert changed(own, merged) == {"body.base", "head.base"}
-    assert {"body.sparse", "body.mask", "head.sparse", "head.mask"} <= changed(own, other)
+def test_the_server_takes_the_plain_mean_of_the_whole_bases_alone(world):
+    trial = world.trial("fedweit", (2, 30)).learn()
+    small, large = (within("model", client) for client in trial.clients)
+    assert set(within("shared", trial.server)) == {"body.base", "head.base"}
+    mean = (small["body.base"] + large["body.base"]) / 2
+    torch.testing.assert_close(trial.server["shared/body.base"], mean)
+    assert {"body.sparse", "body.mask", "head.sparse", "head.bias"} <= changed(small, large)
 
 
 def test_every_clients_knowledge_reaches_the_logits_and_is_constant(world):
     trial = world.trial("fedweit", softmax=False).learn()
     assert not trial.clients[0]["model/body.attention"].any()
-    trial.learn()
-    client, before = trial.clients[0], trial.logits()
+    sparse = [client["model/head.sparse"] for client in trial.clients]
+    client, before = trial.learn().clients[0], trial.logits()
     for peer in range(3):
-        name = f"knowledge/head/{peer}/values"
-        kept, client[name] = client[name], client[name] + 0.1
+        name = f"knowledge/head/{peer}"
+        assert client[name].equal(sparse[peer])
+        client[name] = sparse[peer].flip(0)
         assert not torch.allclose(trial.logits(), before, atol=1e-3)
-        client[name] = kept
-    state = dict(client)
-    trial.train(task=1)
-    assert (state["model/head.attention"] != client["model/head.attention"]).all()
-    assert not changed(within("knowledge", state), within("knowledge", client))
+        client[name] = sparse[peer]
 
 
-def test_knowledge_is_the_thresholded_sparse_part(world):
-    trial = world.trial("fedweit", sparsity=0.01).learn()
-    sparse = trial.clients[2]["model/body.sparse"]
-    sent = unpack(within("knowledge/body/2", trial.server), sparse.shape)
-    assert sent.equal(sparse * (sparse.abs() > 0.01))
-    assert 0 < trial.federation.log[-2]["notes"]["2"]["body_density"] < 1
-    assert not unpack(pack(sparse, 10), sparse.shape).any()
-
-
-def test_an_upload_is_the_rows_with_the_largest_masks(world):
-    trial = world.trial("fedweit")
-    begin(trial, 0)
-    reply, mask = trial.train(), trial.clients[0]["model/body.mask"].abs()
-    rows = reply["base/body/rows"]
-    assert len(rows) == round(0.7 * 64)
-    assert set(rows.tolist()) == set(mask.argsort()[-len(rows) :].tolist())
-    assert reply["base/body/values"].equal(trial.clients[0]["model/body.base"][rows])
-
-
-def test_a_row_is_the_mean_over_its_senders(world):
-    trial = world.trial("fedweit")
-
-    def reply(rows, value):
-        return {
-            f"base/{name}/{part}": content
-            for name, width in (("body", 48), ("head", 64))
-            for part, content in (
-                ("rows", torch.tensor(rows)),
-                ("values", torch.full((2, width), value)),
-            )
-        }
-
-    trial.method.merge(trial.server, {0: reply([0, 1], 2.0), 1: reply([1, 2], 6.0)}, trial.turn())
-    base = trial.method.weights({}, trial.server)["body.base"]
-    assert base[:3, 0].tolist() == [2, 4, 6]
-    assert base[3:].equal(trial.method.initial["body.base"][3:])
-
-
-def test_the_drift_term_is_zero_at_the_anchor_and_holds_the_base_there(world):
-    trial = world.trial("fedweit", (8,), rounds=2).learn(2)
-    rounds = [e for e in trial.federation.log if e["exchange"] == "round" and e["task"] == 1]
-    assert rounds[0]["notes"]["0"]["drift"] == 0 < rounds[1]["notes"]["0"]["drift"]
-
+def test_the_drift_term_holds_the_weights_near_those_of_past_tasks(world):
     def moved(drift):
-        client = world.trial("fedweit", (24,), epochs=4, drift=drift).learn(2).clients[0]
-        return (client["model/body.base"] - client["anchor/body"]).norm()
+        trial = world.trial("fedweit", (24,), epochs=4, drift=drift).learn()
+        past = trial.clients[0]["past/body"]
+        trial.learn()
+        return (trial.method.layers["body"].own_weight().detach() - past).norm()
 
     assert moved(100) < 0.2 * moved(0)
 
 
 def test_the_l1_term_empties_the_sparse_part(world):
     def size(sparsity):
-        trial = world.trial("fedweit", (24,), epochs=4, sparsity=sparsity)
-        trial.federation.learn(TASKS[0], trial.shards(TASKS[0]))
+        trial = world.trial("fedweit", (24,), epochs=4, lr=5e-3, sparsity=sparsity).learn()
         return trial.clients[0]["model/body.sparse"].abs().sum()
 
     assert size(1) < 0.3 * size(0)

@@ -202,3 +202,15 @@ def test_the_teacher_and_the_fisher_estimate_read_the_runs_template(world):
     expected = method.compare(trial.backbone.image(pixels), method.template((0, 1))).logits
     assert method.model(pixels, (0, 1)).equal(expected)
     assert not expected.equal(before)
+
+
+def test_with_the_peers_loss_a_linear_head_leaves_the_earlier_rows_alone(world):
+    trial = world.trial("fedavg", (8,), head="linear", loss_on="new", weight_decay=0).learn()
+    before = trial.server["model/weight"]
+    moved = (trial.learn().server["model/weight"] != before).any(dim=1)
+    assert moved.nonzero().flatten().tolist() == [3, 4, 5]
+
+
+def test_the_released_fedavg_keeps_the_last_clients_weights(world):
+    trial = world.trial("fedavg", (8, 4, 0), rounds=1, keeps_last=True).learn()
+    assert changed(trial.server, trial.uploads(1)[-1]) == {"count"}

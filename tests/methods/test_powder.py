@@ -55,7 +55,7 @@ def test_mixing_follows_the_correlation(world):
         return {n: v for n, v in trial.method.send(server, trial.turn()).items() if n in own}
 
     server["correlation"] = torch.eye(2)
-    assert not changed(mixture(), own)
+    assert changed(mixture(), own) == {"weight", "bias"}  # a head is not mixed, and stays at home
     server["correlation"] = torch.tensor([[0.75, 0.25], [0.25, 0.75]])
     torch.testing.assert_close(mixture()["key"], 0.75 * own["key"] + 0.25 * server["slot/1/key"])
 
@@ -66,7 +66,7 @@ def test_a_related_slot_shapes_training_and_is_not_trained(world):
         trial.server["slot/1/prompt"] = trial.server["slot/1/prompt"].roll(shift, -1)
         before = dict(trial.server)
         trial.method.merge(trial.server, {0: (reply := trial.train())}, trial.turn())
-        assert changed(before, trial.server) == {"slot/0/prompt", "slot/0/key", "slot/0/mask"}
+        assert changed(before, trial.server) == {f"slot/0/{part}" for part in reply}
         return reply
 
     assert changed(upload(0), upload(1))
@@ -105,3 +105,12 @@ def test_related_classes_change_the_weights_of_distillation(world):
         return trial.train(round_=1)
 
     assert changed(upload([[1.0], [1.0], [1.0]]), upload([[1.0], [0.4], [0.4]]))
+
+
+def test_without_a_task_id_a_row_is_the_mean_over_the_slots_that_have_it(world):
+    trial = world.trial("powder", (12, 12)).learn()
+    trial.sizes = (0, 12)
+    server, rows = trial.learn().server, trial.deployed()["head/weight"]
+    torch.testing.assert_close(rows[:3], (server["slot/0/weight"] + server["slot/1/weight"]) / 2)
+    assert rows[3:6].equal(server["slot/2/weight"])
+    assert not rows[6:].any()

@@ -1,5 +1,6 @@
 """Powder's protocol and local training."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,22 +9,26 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fedduet.backbone.blocks import Attached
-from fedduet.data.stream import Classes
+from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
-from fedduet.federation.method import Exchange, Method, Prediction, Predictor, Setup, Turn
+from fedduet.federation.method import Exchange, Prediction, Predictor, Setup, Turn
 from fedduet.federation.settings import TrainSettings
 from fedduet.federation.state import Message, Replies, State, keep, to_device, under, within
 from fedduet.federation.training import Losses, fit
 from fedduet.methods._components import (
     PARTS,
     affinity,
+    cosine_by_epoch,
     new_components,
     prompted_blocks,
     weighted_prompts,
 )
+from fedduet.methods._head import WithHead
 from fedduet.methods.powder.correlation import class_correlation, slot_correlation
 
 BLOCKS = (4, 5, 6)
+SCHEDULE_EPOCHS = 50
+"""The rate falls as if a round had so many epochs, and from its third epoch on."""
 
 
 class Settings(TrainSettings):
@@ -50,17 +55,18 @@ def dual_distillation(
     return temperature**2 * (1 - closeness).softmax(dim=0) @ divergence
 
 
-class Powder(Method[Settings]):
-    """The server keeps `slot/i/…`, `signature/i`, G as `correlation`, and for each client its
-    current slot `own/c`, all its slots `owned/c/TASK`, and its rows of H `related/c`. A client
-    keeps a copy of its current slot."""
+class Powder(WithHead[Settings]):
+    """The server keeps `slot/i/…`, `signature/i`, G as `correlation`, and as `first_correlation`
+    each slot's row of G from its own task. For each client it keeps its current slot `own/c`, all
+    its slots `owned/c/TASK`, and its rows of H `related/c`. A slot holds components and the rows of
+    a head. A client keeps a copy of its current slot."""
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
         self.blocks = prompted_blocks(self.backbone, BLOCKS)
 
     def start(self) -> State:
-        return {"correlation": torch.zeros(0, 0)}
+        return {"correlation": torch.zeros(0, 0), "first_correlation": torch.zeros(0, 0)}
 
     def slots(self, server: State) -> list[State]:
         return [within(f"slot/{i}", server) for i in range(len(server["correlation"]))]
@@ -85,12 +91,14 @@ class Powder(Method[Settings]):
         for client in replies:
             server[f"own/{client}"] = torch.tensor(len(slots))
             server[f"owned/{client}/{turn.task.index}"] = server[f"own/{client}"]
-            slots.append(new_components(*shape, slots))
+            head = self.unlearned_head(len(turn.task.classes))
+            slots.append(new_components(*shape, slots) | head)
             server.update(under(f"slot/{len(slots) - 1}", slots[-1]))
-        server["correlation"] = torch.block_diag(server["correlation"], torch.eye(len(replies)))
+        for name in ("correlation", "first_correlation"):
+            server[name] = torch.block_diag(server[name], torch.eye(len(replies)))
 
     def send_keys(self, server: State, turn: Turn) -> Message:
-        message = under("all", self.mixtures(server, server["correlation"], ("key", "mask")))
+        message = under("all", self.mixtures(server, server["first_correlation"], ("key", "mask")))
         if turn.round < 0:
             message |= under("slot", self.slots(server)[server[f"own/{turn.client}"]])
         return message
@@ -116,6 +124,9 @@ class Powder(Method[Settings]):
         signatures = [server[f"signature/{i}"] for i in range(len(server["correlation"]))]
         power, kept = self.settings.power, self.settings.top_k
         server["correlation"] = slot_correlation(signatures, power)
+        older = len(signatures) - len(replies)
+        first = server["first_correlation"][:older], server["correlation"][older:]
+        server["first_correlation"] = torch.cat(first)
         for client, reply in replies.items():
             rows = class_correlation(signatures, int(server[f"own/{client}"]), power, kept)
             every_class = rows.new_zeros(len(turn.task.classes), rows.shape[1])
@@ -135,19 +146,20 @@ class Powder(Method[Settings]):
             "related": server[f"related/{turn.client}"],
         }
 
-    def image(self, batch: Batch, stem: Tensor, components: Message) -> Tensor:
-        """Image features, from the `stem` of tokens that enters the first prompted block."""
+    def class_token(self, batch: Batch, stem: Tensor, components: Message) -> Tensor:
+        """z [B, W], from the `stem` of tokens that enters the first prompted block."""
         weights = affinity(batch.frozen("class_token"), components["key"], components["mask"])
         slots = weights.shape[-1] // self.settings.components
         prompts = weighted_prompts(weights, components["prompt"]) / slots
         attached = Attached(tokens=dict(zip(self.blocks, prompts, strict=True)))
-        return self.backbone.project(self.backbone.class_token(stem, attached, self.blocks[0]))
+        return self.backbone.class_token(stem, attached, self.blocks[0])
 
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
-        settings, text = self.settings, self.template(turn.task.classes)
+        settings, classes = self.settings, turn.task.classes
         received, before = to_device(message, self.device), to_device(client, self.device)
         closeness = received["related"].amax(dim=1)
-        trained = {part: nn.Parameter(before[part].clone()) for part in PARTS}
+        trained = {name: nn.Parameter(value.clone()) for name, value in before.items()}
+        head, head_before = self.head(trained, classes), self.head(before, classes)
 
         def losses(batch: Batch) -> Losses:
             # Θ_o enters mixture i with the weight G_io, so that mixture follows its moves.
@@ -159,16 +171,19 @@ class Powder(Method[Settings]):
             }
             mixtures = {part: received[part] + moves[part].flatten(1, 2) for part in PARTS}
             stem = self.backbone.image_tokens(batch.pixels, self.blocks[0])
-            logits = self.backbone.logits(self.image(batch, stem, mixtures), text)
+            logits = head(self.class_token(batch, stem, mixtures)).logits
             terms = {"cross_entropy": F.cross_entropy(logits, batch.labels)}
             if turn.task.index or turn.round:
-                teacher = self.backbone.logits(self.image(batch, stem, received), text)
+                teacher = head_before(self.class_token(batch, stem, received)).logits
                 terms["distillation"] = settings.distillation_weight * dual_distillation(
                     logits, teacher, batch.labels, closeness[batch.labels], settings.temperature
                 )
             return terms
 
-        fit(trained.values(), losses, shard, turn, settings)
+        rate = cosine_by_epoch(
+            math.ceil(len(shard) / settings.batch_size), SCHEDULE_EPOCHS, delay=1
+        )
+        fit(trained.values(), losses, shard, turn, settings, rate=rate)
         client.update({part: keep(value) for part, value in trained.items()})
         return dict(client)
 
@@ -179,22 +194,39 @@ class Powder(Method[Settings]):
     def closing(self) -> list[Exchange]:
         return [Exchange("refresh", self.sign, self.send_keys, self.store_signatures)]
 
+    def mean_head(self, server: State, task: Task) -> State:
+        """A row for each of the dataset's classes: the mean over the slots that have one."""
+        head, slots = self.unlearned_head(len(self.setup.classes)), self.slots(server)
+        counts = torch.zeros(len(self.setup.classes))
+        for name, slot in within("owned", server).items():
+            classes = list(task.so_far[int(name.partition("/")[2])].classes)
+            counts[classes] += 1
+            for part, rows in head.items():
+                rows[classes] += slots[slot][part]
+        counts = counts.clamp(min=1)
+        return {"weight": head["weight"] / counts[:, None], "bias": head["bias"] / counts}
+
     def deploy(self, server: State, turn: Turn) -> Message:
-        """All mixtures. Where tests name their task, also those that the client trained it with,
-        filed under the task's first class."""
+        """All mixtures, and the mean head. Where tests name their task, also the mixtures and the
+        head that the client trained it with, filed under the task's first class."""
         message = under("all", self.mixtures(server, server["correlation"]))
+        message |= under("head", self.mean_head(server, turn.task))
         for task in turn.task.so_far if turn.task.stream == "task" else ():
             if (slot := server.get(f"owned/{turn.client}/{task.index}")) is not None:
                 mixtures = self.mixtures(server, self.nearest(server, slot))
-                message |= under(f"given/{task.classes[0]}", mixtures)
+                message |= under(f"given/{task.classes[0]}", self.slots(server)[slot] | mixtures)
         return message
 
     def predictor(self, client: State, message: Message, classes: Classes) -> Predictor:
-        components = within(f"given/{classes[0]}", message) or within("all", message)
-        components, text = to_device(components, self.device), self.template(classes)
+        model = within(f"given/{classes[0]}", message)
+        if not model or len(model.get("bias", classes)) != len(classes):  # no one task is named
+            rows = {name: value[list(classes)] for name, value in within("head", message).items()}
+            model = within("all", message) | rows
+        model = to_device(model, self.device)
+        head = self.head(model, classes)
 
         def predict(batch: Batch) -> Prediction:
             stem = self.backbone.image_tokens(batch.pixels, self.blocks[0])
-            return self.compare(self.image(batch, stem, components), text)
+            return head(self.class_token(batch, stem, model))
 
         return predict
