@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import BaseModel
 
+from fedduet.backbone.jobs import Pruned, Student
 from fedduet.core.files import atomic, write_text
 from fedduet.core.source_code import ROOT, digest
 from fedduet.data.source import source
@@ -30,6 +31,7 @@ ROUND_CAPTION = (
     "After each round of the first task at IID, T=5, with the values that Tables 19 and 20 print "
     "in brackets. R@1 is from image to text.\n"
 )
+STOPPED_CAPTION = "Accuracy after each of the first tasks, with the runs that stopped there.\n"
 TRAFFIC_AT = "IID, T=10"
 row_label = Methods().label
 REFERENCES = ("zeroshot", "fed_ridge", "fed_moments")
@@ -52,7 +54,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
         from_each = {name: changes(run, plan.settings(row)) for name, plan in known.items()}
         nearest = min(from_each, key=lambda name: len(from_each[name]))
         changed = from_each[nearest]
-        remarks = [f'"{text}"' for text in run.template]
+        remarks = conditions(run)
         if nearest:
             remarks.append(nearest)
         if epsilon := changed.pop("epsilon", None):
@@ -62,7 +64,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
         data, split = record.data, run.partition
         scheme = "IID" if split.scheme == "iid" else split.scheme.replace("beta", "β=")
         backbone, scored = (
-            record.run["weights"]["source"],
+            record.run["weights"].get("whole", record.run["weights"])["source"],
             "validation" if run.data.validation else "test",
         )
         images = f"{data['n_train']:,} training and {data['n_test']:,} {scored} images"
@@ -71,19 +73,34 @@ def read_runs(bundle: Path) -> pd.DataFrame:
                 "study": f"{backbone}, {data['label']}, {images}",
                 "backbone": backbone,
                 "as printed": backbone == paper.config.backbone,
-                "trial": bool(changed or run.template),
+                "trial": bool(changed or conditions(run)),
                 "images": data["n_train"],
                 "row": row,
                 "Method": ", ".join([row_label(row), *remarks]),
                 "setting": f"{scheme}, T={split.tasks}",
                 "place": (split.scheme != "iid", -float(split.scheme[4:] or 0), split.tasks),
                 "whole": not run.stop_after_task,
+                "by round": "inspected" in run.traits,
+                "steps": run.steps,
                 "stored": Stored(path),
             }
         )
     return pd.DataFrame(rows).sort_values(
         ["as printed", "images", "place"], ascending=[False, False, True], kind="stable"
     )
+
+
+def conditions(run: Run) -> list[str]:
+    """How a run differs from its study, other than by its settings."""
+    if run.protocol == "authors":
+        remarks = ["the authors' protocol"]
+    else:
+        remarks = [f'"{text}"' for text in run.template]
+    if isinstance(run.weights, Pruned):
+        remarks.append("pruned as the paper describes")
+    if isinstance(run.weights, Student):
+        remarks.append(f"a student of {run.weights.steps:,} steps")
+    return remarks
 
 
 def changes(run: Run, usual: BaseModel) -> dict[str, Any]:
@@ -124,6 +141,15 @@ def accuracy_table(runs: pd.DataFrame) -> str:
     table = long.pivot(index="Method", columns="setting", values="text")
     rows = sorted(table.index, key=lambda label: (label.startswith("*"), label))
     return markdown(table.loc[rows, list(long["setting"].unique())].fillna("").reset_index())
+
+
+def first_tasks_table(runs: pd.DataFrame, steps: int) -> str:
+    """Runs that stopped early, beside the same tasks of the whole ones."""
+    rows = []
+    for label, group in runs[runs["whole"].eq(False) | ~runs["trial"]].groupby("Method"):
+        first = pd.DataFrame([run.accuracy.steps[:steps] for run in group["stored"]]).mean()
+        rows.append({"Method": label} | {f"Task {i + 1}": f"{v:.2f}" for i, v in enumerate(first)})
+    return markdown(pd.DataFrame(rows))
 
 
 def rounds_done(run: Stored) -> int:
@@ -187,7 +213,12 @@ def sections(runs: pd.DataFrame) -> Iterator[str]:
         if not is_brief(study):
             whole, cut = study[study["whole"]], study[~study["whole"]]
             tables = [accuracy_table(whole)] if len(whole) else []
-            tables += [ROUND_CAPTION, round_table(cut)] if len(cut) else []
+            by_round, stopped = cut[cut["by round"]], cut[~cut["by round"]]
+            if len(by_round):
+                tables += [ROUND_CAPTION, round_table(by_round)]
+            if len(stopped):
+                alike = study[study["setting"] == stopped["setting"].iloc[0]]
+                tables += [STOPPED_CAPTION, first_tasks_table(alike, stopped["steps"].min())]
             yield "\n".join([provenance(study) + "\n", *tables])
 
 
@@ -234,7 +265,8 @@ def headline(runs: pd.DataFrame) -> pd.DataFrame:
     """The largest study on each backbone, and the first that has a whole run of Fed-Duet."""
     duet = runs[runs["row"].str.startswith("fedduet") & runs["whole"]]
     studies = [*runs.groupby("backbone")["study"].first(), *duet["study"].head(1)]
-    return runs[runs["study"].isin(studies) & ~runs["trial"]]
+    shown = runs["whole"] | runs["by round"]
+    return runs[runs["study"].isin(studies) & shown & ~runs["trial"]]
 
 
 def pages(runs: pd.DataFrame) -> dict[Path, str]:

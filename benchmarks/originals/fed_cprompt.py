@@ -35,7 +35,8 @@ class Dataset:
 def fed_cprompt(run: Bench) -> None:
     """Clients work in order, use every image, and load the average in a task's first round too.
     Their model returns one value more than their learner takes, which is left out."""
-    ours, settings, merges = run.ours, run.ours.settings, []
+    ours, settings = run.ours, run.ours.settings
+    merges: list[bool] = []
     run.without(*UNUSED.split())
     import_module("dataloaders").iCIFAR100_Fed = Dataset  # type: ignore[attr-defined]
     code, models = import_module("trainer"), import_module("models.vit_coda_p")

@@ -19,7 +19,8 @@ from fedduet.check.world import TASKS
 def fedclip(run: Bench) -> None:
     """It has no tasks, so its loaders move on to the next as its rounds pass. Its client 0 is held
     out, and the others are ours. Each round begins with an optimiser for each."""
-    ours, optimisers = run.ours, []
+    ours = run.ours
+    optimised: list[dict[str, Tensor]] = []
     clip = SimpleNamespace(load=lambda *_, **__: (small_clip(), None), tokenize=open_clip.tokenize)
     run.without(clip=clip)
     data = import_module("utils.prepare_data_dg_clip")
@@ -27,7 +28,7 @@ def fedclip(run: Bench) -> None:
     texts = data.ImageTextData("", "", None)
 
     def now() -> tuple[int, int]:
-        return divmod(max(0, len(optimisers) - 1) // (CLIENTS + 1), ours.settings.rounds)
+        return divmod(max(0, len(optimised) - 1) // (CLIENTS + 1), ours.settings.rounds)
 
     class Loader:
         def __init__(self, client: int | None = None) -> None:
@@ -47,14 +48,14 @@ def fedclip(run: Bench) -> None:
 
     @run.around(torch.optim, "Adam")
     def _(plain: Any, **options: Any) -> Any:
-        optimiser, client = plain(**options), len(optimisers) % (CLIENTS + 1) - 1
+        optimiser, client = plain(**options), len(optimised) % (CLIENTS + 1) - 1
         names = ("0.weight", "0.bias", "2.weight", "2.bias")
         weights = dict(zip(names, optimiser.param_groups[0]["params"], strict=True))
-        if len(optimisers) <= CLIENTS:
+        if len(optimised) <= CLIENTS:
             load(weights, ours.servers[0])
         elif client == -1:
-            run.note(MERGE, now(), optimisers[-1])
-        optimisers.append(weights)
+            run.note(MERGE, now(), optimised[-1])
+        optimised.append(weights)
         if now()[0] == len(TASKS):
             raise Finished
         optimiser.register_step_post_hook(lambda *_: run.note(UPLOAD, (*now(), client), weights))

@@ -97,7 +97,8 @@ def script_variable(name: str) -> Any:
 
 def fedweit(run: Bench) -> None:
     """Each task gets all clients' knowledge of the one before, and every client is tested."""
-    repository, rounds, knowledge = Repository(run), run.ours.settings.rounds, {}
+    repository, rounds = Repository(run), run.ours.settings.rounds
+    knowledge: dict[tuple[int, int], list[Tensor]] = {}
     parts = {"base": "sw", "sparse": "aw", "mask": "mask", "bias": "bias"}
 
     def weights(model: Any) -> dict[str, Tensor]:
@@ -211,7 +212,7 @@ def moafcl(run: Bench) -> None:
     @run.around(main, "communicate")
     def _(plain: Any, clip: Any, clients: Any, task: int, device: Any) -> None:
         plain(clip, clients, task, device)
-        merged = {}
+        merged: dict[str, Tensor] = {}
         for number, adapter in enumerate(clip.MoE.adapters):
             named = under(f"adapter/{number}", weights(adapter))
             if adapter.input.weight.isnan().any():

@@ -98,8 +98,8 @@ class Ours:
             self._trial = world.trial(method, SHARDS, **dict(self.settings))
             self.method: Any = self._trial.method
             if method in ("fedclip", "fedavg"):  # as under `protocol: authors`
-                texts = {"templates": [module.ABOUT.authors_template], "underscores": True}
-                self.method.setup = replace(self.method.setup, **texts)
+                texts = [module.ABOUT.authors_template]
+                self.method.setup = replace(self.method.setup, templates=texts, underscores=True)
             self._store, images = world.store, self._trial.images
             everything = InOrder(images, np.arange(len(world.store)))
             self._pixels = next(everything.batches(len(everything))).pixels

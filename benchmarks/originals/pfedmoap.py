@@ -44,7 +44,8 @@ class Node(SimpleNamespace):
 def pfedmoap(run: Bench) -> None:
     """It has no tasks, so its loaders move on to the next as its rounds pass. A client inherits
     nothing from the one before it, the rate is constant, and experts are from the last round."""
-    ours, rounds, uploads = run.ours, run.ours.settings.rounds, {}
+    ours, rounds = run.ours, run.ours.settings.rounds
+    uploads: dict[tuple[int, int], Tensor] = {}
     run.without(*UNUSED.split(), **{"yacs.config": SimpleNamespace(CfgNode=Node)})
     run.without_pkg_resources()
     os.environ["PROJECT"] = "."  # where it would keep downloads

@@ -111,7 +111,7 @@ def powder(run: Bench) -> None:
         task, round_ = divmod(done, settings.rounds)
         if round_ == 0:
             open_task(task)
-        present = (EVERYONE, EVERYONE, [], data, round_ == 0, task, clients, opened)
+        present: Any = (EVERYONE, EVERYONE, [], data, round_ == 0, task, clients, opened)
         model.updateweight_with_promptchoosing(*present, *signatures, same, same, options, done)
         opened = list(range(CLIENTS * (task + 1)))
         model.prompt.trained_task_id, model.prompt.global_task_id_real = opened, same
@@ -119,13 +119,22 @@ def powder(run: Bench) -> None:
         model.set_global_class_min_output(seen, seen)
         uploads = []
         for client in EVERYONE:
-            turn = (EVERYONE, clients, client, model, task, None, done, [], None, same, same)
+            turn: Any = (EVERYONE, clients, client, model, task, None, done, [], None, same, same)
             uploads.append(server.local_train_cprompt(*turn)[0])
             run.note(UPLOAD, (task, round_, client), weights(clients[client].model, task, client))
-        uploaded = (uploads, [1] * CLIENTS, EVERYONE, ROWS, task, [task] * CLIENTS, [], CLIENTS)
+        uploaded: Any = (
+            uploads,
+            [1] * CLIENTS,
+            EVERYONE,
+            ROWS,
+            task,
+            [task] * CLIENTS,
+            [],
+            CLIENTS,
+        )
         rest = (*[None] * 5, same, same, opened, seen, clients, EVERYONE, None)
         model.load_state_dict(server.FedAvg_our_v1(*uploaded, copy.deepcopy(model), *rest))
-        merged = {}
+        merged: dict[str, Tensor] = {}
         for client in EVERYONE:
             merged |= under(f"slot/{task * CLIENTS + client}", weights(model, task, client))
         run.note(MERGE, (task, round_), merged)

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -81,7 +81,7 @@ class Bench:
             first = int(labels[0]) // PER_TASK * PER_TASK
             return plain(logits[:, first : first + PER_TASK], labels - first, **options)
 
-    def note(self, what: str, place: tuple[int, ...], values: dict[str, Tensor]) -> None:
+    def note(self, what: str, place: tuple[int, ...], values: Mapping[str, Tensor]) -> None:
         self.trace[what, place] = {name: value.detach().clone() for name, value in values.items()}
 
 

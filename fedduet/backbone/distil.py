@@ -8,10 +8,8 @@ same place, and each tower learns the whole one's feature. No label is read.
 import copy
 import json
 import logging
-import pickle
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import open_clip
@@ -25,8 +23,8 @@ from fedduet.backbone.fetch import save
 from fedduet.backbone.jobs import Student
 from fedduet.backbone.pixels import Pixels
 from fedduet.core.compute import AUTO, Compute
-from fedduet.core.errors import UserError
-from fedduet.core.files import atomic
+from fedduet.core.errors import Damaged, UserError
+from fedduet.core.files import Format
 from fedduet.core.seeds import derive
 from fedduet.data.store import Store
 
@@ -37,6 +35,7 @@ LEARNING_RATE = 2e-4
 SHRINKING = (1, 2, 4, 7)
 """A batch loses detail by one of these factors, since Table 9's datasets have small images."""
 SAVE_SECONDS = 120
+FORMAT = Format("fedduet-distillation", 1)
 
 
 def kept_blocks(depth: int) -> list[int]:
@@ -99,7 +98,7 @@ class Distillation(nn.Module):
         pixels = F.interpolate(pixels, smaller, mode="bicubic", antialias=True)
         pixels = F.interpolate(pixels, size, mode="bicubic")
         with self._autocast():
-            pairs = self.image(self.whole.image_tokens(pixels))
+            pairs = self.image(self.whole.image_tokens(pixels).float())
         errors = torch.stack([distance(ours, target) for ours, target in pairs])
         last_norm = self.whole.model.visual.ln_post
         features = [self.whole.project(last_norm(tokens[:, 0])) for tokens in pairs[-1]]
@@ -141,7 +140,7 @@ def build(job: Student, results: Path, compute: Compute = AUTO) -> None:
     source, folder = job.whole.output(results), job.output(results).parent
     whole = Backbone.load(source.parent, choose_device(compute), job.precision)
     student = Distillation(whole, Store(job.data.output(results)))
-    checkpoint = folder / "checkpoint.pt"
+    checkpoint = folder / "checkpoint.npz"
     _train(student, job.steps, checkpoint)
 
     model, config = whole.model, json.loads(source.read_bytes())["model_cfg"]
@@ -156,12 +155,7 @@ def build(job: Student, results: Path, compute: Compute = AUTO) -> None:
 def _train(student: Distillation, steps: int, checkpoint: Path) -> None:
     """The rate rises over the first twentieth of the steps, and then falls to zero."""
     optimiser = torch.optim.Adam(student.parameters(), betas=(0.9, 0.98), fused=True)
-    first = 0
-    if saved := _read(checkpoint):
-        student.load_state_dict(saved["student"])
-        optimiser.load_state_dict(saved["optimiser"])
-        first = saved["steps"]
-        log.info("student: resuming after %d steps", first)
+    first = _resume(optimiser, checkpoint) if checkpoint.exists() else 0
     due = time.monotonic() + SAVE_SECONDS
     for step in range(first, steps):
         rng, done = derive("student", step), step + 1
@@ -172,19 +166,32 @@ def _train(student: Distillation, steps: int, checkpoint: Path) -> None:
         optimiser.step()
         optimiser.zero_grad()
         if time.monotonic() >= due:
-            state = {"student": student.state_dict(), "optimiser": optimiser.state_dict()}
-            with atomic(checkpoint) as scratch:
-                torch.save(state | {"steps": done}, scratch)
+            _save(optimiser, checkpoint)
             progress = {"done": done / steps}
             log.info("student: step %d of %d, loss %.3f", done, steps, loss.item(), extra=progress)
             due = time.monotonic() + SAVE_SECONDS
 
 
-def _read(checkpoint: Path) -> dict[str, Any] | None:
-    if not checkpoint.exists():
-        return None
+def _save(optimiser: torch.optim.Optimizer, checkpoint: Path) -> None:
+    """Each parameter by its number, with Adam's state for it."""
+    arrays = {}
+    for number, parameter in enumerate(optimiser.param_groups[0]["params"]):
+        for name, value in {"value": parameter, **optimiser.state[parameter]}.items():
+            arrays[f"{number}/{name}"] = value.numpy(force=True)
+    FORMAT.write_arrays(checkpoint, arrays)
+
+
+def _resume(optimiser: torch.optim.Optimizer, checkpoint: Path) -> int:
+    """Returns the number of steps that are done."""
     try:
-        return torch.load(checkpoint, "cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        log.warning("%s is damaged (%s), so its work is done again.", checkpoint, error)
-        return None
+        arrays = FORMAT.read_arrays(checkpoint)
+    except Damaged as error:
+        log.warning("%s is damaged (%s), so its work is done again.", checkpoint, error.reason)
+        return 0
+    for number, parameter in enumerate(optimiser.param_groups[0]["params"]):
+        parameter.data.copy_(torch.tensor(arrays[f"{number}/value"]))
+        for name in ("step", "exp_avg", "exp_avg_sq"):
+            value = torch.tensor(arrays[f"{number}/{name}"], device=parameter.device)
+            optimiser.state[parameter][name] = value
+    log.info("student: resuming after %d steps", arrays["0/step"])
+    return int(arrays["0/step"])

@@ -29,7 +29,8 @@ def migrate(saved: SavedClient, backbone: Backbone) -> None:
 def _untrained_fedweit(saved: SavedClient, backbone: Backbone) -> State:
     """A client without images held nothing, and predicted with what the run's seed drew."""
     inputs, hidden = (saved.message[f"base/{name}/values"].shape[1] for name in ("body", "head"))
-    outputs, state = saved.facts["settings"]["tokens"] * backbone.text_width, {}
+    outputs = saved.facts["settings"]["tokens"] * backbone.text_width
+    state: State = {}
     with seeded(torch.device("cpu"), saved.facts["seed"], "start"):
         layers = {"body": nn.Linear(inputs, hidden), "head": nn.Linear(hidden, outputs)}
         for name, layer in layers.items():

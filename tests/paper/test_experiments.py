@@ -24,8 +24,7 @@ from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.runs.jobs import Run
 
-PAPER_RUNS = 984 + 36 + 3 + 3 + 12 + 6 + 3 + 60  # the last are those of fed_moments
-"""With the released code in Tables 1, 2, 8 and 9 and Figure 4, and the first task of Table 19."""
+PAPER_RUNS = 1125
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +52,9 @@ def test_no_run_is_planned_twice(paper):
     assert sum(isinstance(job, Run) for job in paper.jobs.values()) == PAPER_RUNS
     jobs = {section.name: set(section.paths) for section in paper.sections}
     for name in ("table3", "table4", "table16", "table17", "table18"):
-        assert jobs[name] < jobs["table1"]
+        others = [paper.jobs[path.split("/")[-2]] for path in jobs[name] - jobs["table1"]]
+        expected = [] if name == "table16" else [("zeroshot", "authors")] * 3
+        assert [(run.method, run.protocol) for run in others] == expected
     for name in ("figure2", "figure3", "figure5", "figure6", "figure7"):
         assert jobs[name] < jobs["table1"]
     for name in ("table5", "table6", *(f"table{n}" for n in range(10, 16))):
@@ -72,10 +73,12 @@ def test_a_preset_narrows_a_target_and_the_user_replaces_its_lists(tmp_path):
     assert settings("table8", preset="quick") == {("mtil", "iid", 5)}
 
 
-def test_figure4_has_20_clients_and_table9_the_pruned_backbone(paper):
+def test_figure4_has_20_clients_and_table9_the_student(paper):
     jobs = {name: Output(paper.plan, name).jobs.values() for name in ("figure4", "table9")}
     assert {run.partition.clients for run in jobs["figure4"]} == {20}
-    assert {type(run.weights).__name__ for run in jobs["table9"]} == {"Pruned"}
+    kinds = {(type(run.weights).__name__, run.method == "zeroshot") for run in jobs["table9"]}
+    assert kinds == {("Student", False), ("Student", True), ("Pruned", True)}
+    assert len({run.weights.key for run in jobs["table9"]}) == 2
     assert all(run.features.weights == run.weights for run in jobs["table9"] if run.features)
 
 
@@ -108,7 +111,8 @@ def test_each_swept_value_changes_what_is_computed(world, outcomes, part):
 def test_pruning_keeps_the_middle_blocks_of_both_towers(tmp_path, tiny_folder):
     def pruned(folder):
         plan = Plan({"backbone": f"local-dir:{folder}"}, tmp_path)
-        path = ensure(plan.run("zeroshot", "digits", "iid", 5, 0, pruned=True).weights, tmp_path)
+        run = plan.run("zeroshot", "digits", "iid", 5, 0, compression="pruned")
+        path = ensure(run.weights, tmp_path)
         return Backbone.load(path.parent, torch.device("cpu")).model
 
     config = json.loads(json.dumps(ARCHITECTURE))

@@ -150,6 +150,23 @@ def test_version_2_of_a_saved_model_and_version_1_of_the_pinned_revisions(tiny_f
 
 
 @pytest.mark.parametrize(
+    ("name", "label", "probability"),
+    [
+        ("models2/fedweit", "29", 0.264476),
+        ("models2/fedweit_idle", "29", 0.226511),  # a client that never had images
+        ("models2/fed_cprompt", "91", 0.122316),
+        ("models2/powder", "91", 0.183916),
+        ("models3/powder", "91", 0.156204),
+    ],
+)
+def test_saved_models_of_methods_that_have_changed(tiny_folder, tmp_path, name, label, probability):
+    shutil.copytree(tiny_folder, tmp_path / "backbone")
+    model = load_model(shutil.copy(V3 / f"{name}.npz", tmp_path))
+    (guess,) = model.predict([V1 / "model" / "oak.png"])
+    assert (guess.label, guess.probability) == (label, pytest.approx(probability, abs=2e-5))
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ('"n_test": 100', '"n_test": 99', "not of 99 test images"),

@@ -29,7 +29,7 @@ def test_fedduet_gains_five_points_in_the_demo_table(project, pdflatex):
 
 def test_every_target_at_a_reduced_size(project, pdflatex):
     small = ("--config", "train_per_class=2", "test_per_class=2", "partitions=iid", "tasks=2")
-    small += ("methods=[fedclip,fedduet,zeroshot]", "clients=2")
+    small += ("methods=[fedclip,fedduet,zeroshot]", "clients=2", "student_steps=3")
     # Snakemake starts a process for each job, so `make` builds the runs and most outputs.
     snakemake(project, "--omit-from", "train", *small, targets=())
     call(project, "fedduet", "make", *TARGETS, "report", *small)

@@ -118,7 +118,9 @@ class FedKNOW(Generating[Settings]):
         def distil(batch: Batch) -> Losses:
             return {"distillation": self.distillations(batch, teachers, turn.task)[0]}
 
-        classify = partial(self.losses, task=turn.task)
+        def classify(batch: Batch) -> Losses:
+            return self.losses(batch, turn.task)
+
         steps = [distil, classify] if teachers else [classify]
         fit(self.generator.head.parameters(), steps, shard, turn, self.for_epochs(1))
 
