@@ -13,7 +13,7 @@ mount -t tmpfs none /run
 mkdir /run/munge
 for number in 0 1; do mknod "$home/gpu$number" c 1 3; done
 
-echo "Name=gpu File=$home/gpu[0-1]" > /etc/slurm/gres.conf
+echo "Name=gpu Type=a100-80gb File=$home/gpu[0-1]" > /etc/slurm/gres.conf
 cat > /etc/slurm/slurm.conf << END
 ClusterName=test
 SlurmctldHost=localhost
@@ -30,7 +30,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 SchedulerParameters=sched_interval=2
 GresTypes=gpu
-NodeName=localhost CPUs=16 RealMemory=200000 Gres=gpu:2
+NodeName=localhost CPUs=16 RealMemory=200000 Gres=gpu:a100-80gb:2
 PartitionName=other Nodes=ALL Default=YES
 PartitionName=chosen Nodes=ALL
 PartitionName=urgent Nodes=ALL PriorityTier=9

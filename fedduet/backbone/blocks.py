@@ -1,6 +1,6 @@
 """Running a tower's blocks with adapters and prompts attached from outside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from open_clip.transformer import Attention, QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 
+from fedduet.backbone.casts import operand
 from fedduet.core.errors import UserError, unknown
 
 Prefix = tuple[Tensor, Tensor]
@@ -80,11 +81,12 @@ def block_step(
 
 
 @cache
-def compiled_step() -> Step:
-    """All blocks share their compiled graphs, and these hold no randomness."""
+def compiled_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """All blocks that are passed to `function` share its compiled graphs."""
     torch._dynamo.config.recompile_limit = 64  # towers × gradients × prefixes × a batch of one
     torch._functorch.config.donated_buffer = False  # FedKNOW goes backward through a graph twice
-    return torch.compile(block_step, dynamic=True)
+    # Random numbers stay those of the uncompiled code, so that results change by rounding alone.
+    return torch.compile(function, dynamic=True, options={"fallback_random": True})
 
 
 def run_blocks(
@@ -139,29 +141,40 @@ def _attend(
             raise UserError("a prefix or term cannot be attached to hooked or wrapped attention.")
         out = attention(x, attn_mask=_causal_mask(x, ends))
         return _readout(out, ends) if last else out
-    weight, bias, width = attention.in_proj_weight, attention.in_proj_bias, x.shape[-1]
-    asking = _readout(x, ends) if last else x
-    if last:
-        q = F.linear(asking, weight[:width], bias[:width])
-        k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
-    else:
-        q, k, v = F.linear(x, weight, bias).chunk(3, dim=-1)
-    q = _plus(q, asking, terms, "query")
-    k, v = _plus(k, x, terms, "key"), _plus(v, x, terms, "value")
+    q, k, v = _queries_keys_values(attention, x, ends, last, terms)
     if prefix:
-        k, v = (
-            torch.cat([p.to(part.dtype), part], 1) for p, part in zip(prefix, (k, v), strict=True)
-        )
+        keys, values = (p.to(k.dtype).unflatten(-1, k.shape[2:]) for p in prefix)
+        k, v = torch.cat([keys, k], dim=1), torch.cat([values, v], dim=1)
     visible = None
     if last and ends is not None:
         visible = (torch.arange(x.shape[1], device=x.device) <= ends[:, None])[:, None, None]
-    q, k, v = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     causal = ends is not None and not last
     if q.is_cpu:  # its 16-bit kernel is several times slower going backward over few tokens
         q, k, v = q.float(), k.float(), v.float()
     with torch.autocast("cpu", enabled=False):
         attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal)
-    return _call(attention.out_proj, attended.transpose(1, 2).flatten(2), terms, "out")
+    out, attended = attention.out_proj, attended.transpose(1, 2)
+    if "out" in terms or not is_plain(out, nn.Linear):
+        return _call(out, attended.flatten(2), terms, "out")
+    rows = attended.reshape(-1, x.shape[-1])
+    return torch.addmm(operand(out.bias), rows, operand(out.weight)).view(len(x), -1, x.shape[-1])
+
+
+def _queries_keys_values(
+    attention: Any, x: Tensor, ends: Tensor | None, last: bool, terms: Terms
+) -> Sequence[Tensor]:
+    """Each is [B, L, heads, W / heads]. In the `last` block only the readout token asks."""
+    weight, bias, heads = attention.in_proj_weight, attention.in_proj_bias, attention.num_heads
+    width = x.shape[-1]
+    if not (last or terms):  # the usual case, in the fewest operators
+        joined = torch.addmm(operand(bias), x.flatten(0, 1), operand(weight))
+        return joined.view(len(x), -1, 3, heads, width // heads).unbind(2)
+    asking = _readout(x, ends) if last else x
+    q = _plus(F.linear(asking, weight[:width], bias[:width]), asking, terms, "query")
+    k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
+    k, v = _plus(k, x, terms, "key"), _plus(v, x, terms, "value")
+    return [part.unflatten(-1, (heads, -1)) for part in (q, k, v)]
 
 
 def _mlp(mlp: Any, x: Tensor, terms: Terms) -> Tensor:
@@ -176,6 +189,6 @@ def _mlp(mlp: Any, x: Tensor, terms: Terms) -> Tensor:
     # z·σ(cz) = silu(cz) / c. With c folded into the two products, one pass over the widest tensor
     # replaces three, and the backward pass keeps one copy of it instead of two.
     up, down, c = mlp.c_fc, mlp.c_proj, QUICK_GELU
-    hidden = torch.addmm(up.bias, x.flatten(0, 1), up.weight.T, beta=c, alpha=c)
+    hidden = torch.addmm(operand(up.bias), x.flatten(0, 1), operand(up.weight), beta=c, alpha=c)
     hidden = F.silu(hidden, inplace=not hidden.requires_grad)
-    return torch.addmm(down.bias, hidden, down.weight.T, alpha=1 / c).view(x.shape)
+    return torch.addmm(operand(down.bias), hidden, operand(down.weight), alpha=1 / c).view(x.shape)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedduet.backbone.blocks import NOTHING, Attached, block_step, compiled_step, run_blocks
+from fedduet.backbone.blocks import NOTHING, Attached, block_step, compiled_once, run_blocks
 from fedduet.backbone.device import half_precision
 from fedduet.backbone.jobs import MixedPrecision
 from fedduet.core.errors import UserError
@@ -65,7 +65,8 @@ class Backbone:
         self.precision = half_precision(device) if mixed_precision else torch.float32
         if mixed_precision == "always" and device.type == "cpu":
             self.precision = torch.bfloat16
-        self._step = compiled_step() if compiled else block_step
+        self.is_compiled = compiled
+        self._step = compiled_once(block_step) if compiled else block_step
         self.preprocess: dict[str, Any] = model.visual.preprocess_cfg
         self.embed_dim: int = model.visual.output_dim
         self.image_width: int = model.visual.transformer.width

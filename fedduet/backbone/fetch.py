@@ -10,12 +10,12 @@ import open_clip
 import safetensors.torch
 import torch
 from open_clip.pretrained import download_pretrained_from_hf
-from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
+from open_clip.transformer import ResidualAttentionBlock
 from safetensors import SafetensorError
 
 from fedduet.backbone.folder import CHECKPOINTS, checkpoint_checksum, folder_checksum
 from fedduet.backbone.jobs import CONFIG, WEIGHTS, Weights
-from fedduet.backbone.tags import fault
+from fedduet.backbone.tags import fault, refusal
 from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import UserError
 from fedduet.core.files import atomic, write_text
@@ -68,6 +68,7 @@ def hub_file(source: str, name: str) -> Path:
 
 def _from_hub(source: str) -> tuple[Any, dict[str, Any]]:
     folder = hub_file(source, CONFIG).parent
+    _check_config(source, _config_of(f"local-dir:{folder}"))  # before the large download
     weights = hub_file(source, "open_clip_pytorch_model.bin")  # or else its safetensors
     return _from_file(f"local-dir:{folder}", weights)
 
@@ -109,21 +110,15 @@ def save(folder: Path, model: Any, config: dict[str, Any], preprocess: dict[str,
 
 
 def check_architecture(name: str, model: Any, config: dict[str, Any]) -> None:
-    """Adapters and prompts attach to CLIP's own layout, and would silently miscompute another."""
-    visual = getattr(model, "visual", None)
-    if type(model) is not open_clip.CLIP or type(visual) is not VisionTransformer:
-        lack = "open_clip's own ViT image tower and CLIP text tower"
-    elif model.visual.pool_type != "tok" or model.visual.attn_pool is not None:
-        lack = "an image tower that is read at its class token"
-    elif model.text_pool_type != "argmax" or model.attn_mask is None:
-        lack = "a causal text tower that is read at its end token"
-    elif any("token" in key and value for key, value in config["text_cfg"].items()):
-        lack = "CLIP's own tokenizer"
-    elif any(
-        type(tower.resblocks[0]) is not ResidualAttentionBlock
-        for tower in (model.transformer, model.visual.transformer)
-    ):
-        lack = "plain residual attention blocks"
-    else:
-        return
-    raise UserError(f"the backbone {name} cannot be used: the methods need {lack}.")
+    """What the configuration does not show is seen in the model."""
+    _check_config(name, config)
+    towers = model.transformer, model.visual.transformer
+    if any(type(tower.resblocks[0]) is not ResidualAttentionBlock for tower in towers):
+        raise UserError(
+            f"the backbone {name} cannot be used: the methods need plain residual attention blocks."
+        )
+
+
+def _check_config(name: str, config: dict[str, Any]) -> None:
+    if reason := refusal(name, config):
+        raise UserError(f"the backbone {reason}")

@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("plan", "the runs, downloads, disk and time that targets still need", *planned)
     add("names", nargs="*", default=["report"], **targets)
-    add("--no-timing", dest="timing", action="store_false", help="for a host without the device")
+    add("--no-timing", dest="timing", action="store_false", help="estimate the time instead")
 
     add = command("make", "build targets, one job at a time, without Snakemake", *planned)
     add("names", nargs="+", **targets)
@@ -136,6 +136,7 @@ def _parser() -> argparse.ArgumentParser:
     add("job", type=Path, metavar="FILE", help="a file in .snakemake/fedduet/jobs")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--threads", type=int)
+    add("--runs-per-gpu", type=int, help="by default, from the card's memory and the run's need")
     add("--compile", action="store_true", help="use torch.compile")
     add("--track", action="append", default=[], choices=("tensorboard", "wandb"))
     add("--requeue", action="store_true", help="near SLURM's time limit, save and queue again")

@@ -34,6 +34,7 @@ from fedduet.paper.measures import Results
 from fedduet.paper.output import WHOLE, Output, checked_plan
 from fedduet.paper.request import read_request
 from fedduet.paper.trials import TUNED
+from fedduet.pipeline import gpus
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.cost.forecast import Forecast
 from fedduet.pipeline.job_files import read_job
@@ -91,7 +92,9 @@ def _succeeds(job: Job, plan: Plan) -> bool:
     with log_file(log):
         try:
             store_reference(job, plan.results)
-            work(job, plan.results, plan.config.compute(), log)
+            work(
+                job, plan.results, plan.config.compute(), log, runs_per_gpu=plan.config.runs_per_gpu
+            )
         except Exception as error:
             report_error(error)
     gc.collect()  # so that the next job does not start with this one's model in memory
@@ -135,7 +138,9 @@ def data(options: Namespace) -> None:
 
 
 def status(options: Namespace) -> None:
-    print(describe(_jobs(_plan(options), options.names), options.results))
+    planned = _plan(options)
+    on_gpu = planned.config.device != "cpu"
+    print(describe(_jobs(planned, options.names), options.results, on_gpu))
 
 
 def plan(options: Namespace) -> None:
@@ -144,8 +149,12 @@ def plan(options: Namespace) -> None:
     jobs = _jobs(planned, options.names)
     ahead = Forecast(jobs, options.results)
     print(*explain(jobs, options.results), ahead.needs(), sep="\n", flush=True)
-    if options.timing and ahead.runs:
+    if not ahead.runs:
+        return
+    if options.timing and (config.device != "cuda" or gpus.visible()):
         print(ahead.time(config.compute()))
+    elif config.device != "cpu":
+        print(ahead.estimated_time(config.runs_per_gpu))
 
 
 def report(options: Namespace) -> None:
@@ -194,7 +203,7 @@ def build(options: Namespace) -> None:
     compute = Compute(options.device, options.threads, options.compile, track=tuple(options.track))
     job = read_job(options.job)
     store_reference(job, options.results)
-    work(job, options.results, compute, options.log, options.requeue)
+    work(job, options.results, compute, options.log, options.requeue, options.runs_per_gpu)
     gc.freeze()  # or Python would scan torch's millions of objects as it exits
 
 

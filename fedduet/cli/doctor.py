@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from snakemake.exceptions import WorkflowError
 
 from fedduet.backbone.device import cards, choose_device, device_name
 from fedduet.check.rehearsal import Rehearsal
 from fedduet.config.yaml_files import read_yaml
 from fedduet.core.errors import UserError
 from fedduet.paper.output import Output
+from fedduet.pipeline import slurm
 from fedduet.pipeline.cost.forecast import Forecast, size_text
 from fedduet.pipeline.plan import Plan
 
@@ -105,9 +107,17 @@ def _cluster(plan: Plan, profile: Path) -> Iterator[Finding]:
         return
     keys = read_yaml(profile / "config.yaml")
     default, by_rule = (_mapping(keys.get(key)) for key in ("default-resources", "set-resources"))
-    on_gpu = {"gpu": int(plan.config.device != "cpu")} | _mapping(by_rule.get("train"))
-    for subject, resources in (("SLURM, CPU jobs", default), ("SLURM, training", default | on_gpu)):
-        options = [f"--time={plan.config.time_limit}", *_sbatch_options(resources)]
+    training = _mapping(by_rule.get("train"))
+    if plan.config.device == "cuda" or (plan.config.device == "auto" and slurm.has_gpus()):
+        training = {"gres": slurm.card_request(training)} | training
+    for subject, own in (("SLURM, CPU jobs", {}), ("SLURM, training", training)):
+        try:
+            resources = default | own | {"runtime": plan.config.time_limit}
+            options = slurm.sbatch_options(resources, plan.config.threads)
+        except WorkflowError as error:
+            advice = f"{profile}/config.yaml shows how to name a GPU"
+            yield Finding("FAULT", subject, f"Snakemake's plugin refuses it: {error}. {advice}")
+            continue
         command = ["sbatch", "--test-only", *options, "--wrap=true"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         asked = " ".join(options)
@@ -120,15 +130,8 @@ def _cluster(plan: Plan, profile: Path) -> Iterator[Finding]:
 
 
 def _mapping(entries: Any) -> dict[str, Any]:
-    """A profile may also list NAME=VALUE."""
+    """A profile may also list NAME=VALUE. Snakemake reads a quoted value as a text."""
     if isinstance(entries, list):
-        return dict(str(entry).partition("=")[::2] for entry in entries)
-    return dict(entries or {})
-
-
-def _sbatch_options(resources: dict[str, Any]) -> Iterator[str]:
-    for name in ("slurm_partition", "slurm_account", "qos", "gres", "constraint"):
-        if name in resources:
-            yield f"--{name.removeprefix('slurm_')}={str(resources[name]).strip(chr(39))}"
-    if gpus := resources.get("gpu"):
-        yield "--gpus=" + ":".join(map(str, filter(None, [resources.get("gpu_model"), gpus])))
+        entries = dict(str(entry).partition("=")[::2] for entry in entries)
+    texts = {name: str(value).strip("'\"") for name, value in (entries or {}).items()}
+    return {name: int(text) if text.isdigit() else text for name, text in texts.items()}

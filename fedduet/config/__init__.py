@@ -134,6 +134,8 @@ class Config(OwnMethods):
     """auto takes a GPU if there is one."""
     threads: Few = 4
     """CPU threads per job."""
+    runs_per_gpu: int | None = Field(None, ge=1, le=16)
+    """How many runs share a GPU. null: up to four, by the card's memory and the method's need."""
     time_limit: Count = 1440
     """The most minutes that a SLURM job asks for. A run that needs more goes on in a new one."""
 

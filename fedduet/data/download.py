@@ -14,6 +14,8 @@ from fedduet.data.jobs import Archive
 log = logging.getLogger(__name__)
 PAUSES = (2.0, 10.0)
 """Seconds before each further pass over the mirrors. A pass that gains ground is not counted."""
+CRAWL, PATIENCE = 200_000, 30.0
+"""In the first pass, a host is left for the next if it sends fewer bytes a second for so long."""
 
 
 def build(job: Archive, results: Path, compute: Compute = AUTO) -> None:
@@ -21,13 +23,15 @@ def build(job: Archive, results: Path, compute: Compute = AUTO) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(target.name + ".part")
     failures, pauses, furthest = {}, list(PAUSES), _size(partial)
+    may_crawl = set(job.urls[-1:])
     while True:
         for url in job.urls:
-            if not (failure := _attempt(url, partial, job)):
+            if not (failure := _attempt(url, partial, job, url in may_crawl)):
                 partial.replace(target)
                 return
             log.warning("%s: %s", url, failure)
             failures[url] = failure
+        may_crawl = set(job.urls)
         if _size(partial) > furthest:
             furthest = _size(partial)
         elif pauses:
@@ -40,10 +44,10 @@ def build(job: Archive, results: Path, compute: Compute = AUTO) -> None:
             )
 
 
-def _attempt(url: str, partial: Path, job: Archive) -> str | None:
+def _attempt(url: str, partial: Path, job: Archive, may_crawl: bool) -> str | None:
     """What went wrong, if anything."""
     try:
-        _fetch(url, partial, job.name)
+        _fetch(url, partial, job.name, may_crawl)
     except requests.RequestException as error:
         return str(error)
     if (found := sha256(partial)) != job.sha256:
@@ -52,7 +56,7 @@ def _attempt(url: str, partial: Path, job: Archive) -> str | None:
     return None
 
 
-def _fetch(url: str, partial: Path, name: str) -> None:
+def _fetch(url: str, partial: Path, name: str, may_crawl: bool) -> None:
     have = _size(partial)
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
@@ -65,10 +69,15 @@ def _fetch(url: str, partial: Path, name: str) -> None:
         if response.status_code != requests.codes.partial_content:
             have = 0
         size, due = have + int(response.headers.get("Content-Length", 0)), 0.0
+        started, had = time.monotonic(), have
         try:
             with partial.open("ab" if have else "wb") as file:
                 for chunk in response.iter_content(1 << 16):
                     have += file.write(chunk)
+                    spent = time.monotonic() - started
+                    if spent > PATIENCE and not may_crawl and have - had < CRAWL * spent:
+                        rate = (have - had) / spent / 1000
+                        raise requests.RequestException(f"it sends only {rate:.0f} kB a second")
                     if time.monotonic() > due:
                         due, done = time.monotonic() + 10, have / max(size, have)
                         log.info("%s: %d MB", name, have / 1e6, extra={"done": done})

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedduet.backbone.casts import cast_once
 from fedduet.backbone.clip import Backbone
 from fedduet.core.errors import Diverged
 from fedduet.federation.examples import Batch, Examples
@@ -46,29 +47,34 @@ def fit(
     rates = [group["lr"] for group in groups]
     trained = [parameter for group in groups for parameter in group["params"]]
     steps, step = settings.epochs * math.ceil(len(shard) / settings.batch_size), 0
-    for _ in range(settings.epochs):
-        sums: Losses = {}
-        seen = 0
-        for batch in shard.batches(settings.batch_size, turn.rng):
-            if len(batch) < smallest_batch:
-                continue
-            factor = rate(step) if rate else schedule(step, steps, settings.warmup_steps)
-            for group, full in zip(groups, rates, strict=True):
-                group["lr"] = full * factor
-            for function in functions:
-                terms = function(batch)
-                scaler.scale(torch.stack(list(terms.values())).sum()).backward(inputs=trained)
-                scaler.unscale_(optimiser)
-                if adjust:
-                    adjust(batch)
-                if settings.clip_norm:
-                    torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm, foreach=True)
-                scaler.step(optimiser)  # after an overflow it skips the step, and halves the scale
-                scaler.update()
-                optimiser.zero_grad()
-                for name, term in terms.items():
-                    sums[name] = sums.get(name, 0) + term.detach() * len(batch)
-            step, seen = step + 1, seen + len(batch)
+
+    def take_step(terms: Losses, batch: Batch) -> None:
+        scaler.scale(torch.stack(list(terms.values())).sum()).backward(inputs=trained)
+        scaler.unscale_(optimiser)
+        if adjust:
+            adjust(batch)
+        if settings.clip_norm:
+            torch.nn.utils.clip_grad_norm_(trained, settings.clip_norm, foreach=True)
+        scaler.step(optimiser)  # after an overflow it skips the step, and halves the scale
+        scaler.update()
+        optimiser.zero_grad()
+
+    with cast_once(shard.images.backbone.model):
+        for _ in range(settings.epochs):
+            sums: Losses = {}
+            seen = 0
+            for batch in shard.batches(settings.batch_size, turn.rng):
+                if len(batch) < smallest_batch:
+                    continue
+                factor = rate(step) if rate else schedule(step, steps, settings.warmup_steps)
+                for group, full in zip(groups, rates, strict=True):
+                    group["lr"] = full * factor
+                for function in functions:
+                    terms = function(batch)
+                    take_step(terms, batch)
+                    for name, term in terms.items():
+                        sums[name] = sums.get(name, 0) + term.detach() * len(batch)
+                step, seen = step + 1, seen + len(batch)
     means = {name: float(total) / seen for name, total in sums.items()}
     total = sum(means.values())
     if not math.isfinite(total):

@@ -16,23 +16,33 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float = 2) -> Te
 
 def half_squared_distance(module: nn.Module, anchor: Message, weight: Message | None = None) -> Any:
     """½ Σ_i F_i (θ_i − θ*_i)² over a module's parameters, with F = 1 unless `weight` is given."""
-    terms = [
-        _HalfSquare.apply(value, anchor[name], weight[name] if weight else None)
-        for name, value in module.named_parameters()
-    ]
-    return torch.stack(terms).sum()
+    names, values = zip(*module.named_parameters(), strict=True)
+    weights = [weight[name] for name in names] if weight else None
+    return _HalfSquares.apply([anchor[name] for name in names], weights, *values)
 
 
-class _HalfSquare(torch.autograd.Function):
-    """Keeps one tensor for the backward pass; autograd would make several of the model's size."""
+class _HalfSquares(torch.autograd.Function):
+    """Each operator covers all the parameters, and one copy of them is kept for the backward pass.
 
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, anchor: Tensor, weight: Tensor | None) -> Tensor:
-        offset = value - anchor
-        slope = offset if weight is None else weight * offset
-        ctx.save_for_backward(slope)
-        return slope.flatten() @ offset.flatten() / 2
+    Autograd would call several operators for each parameter, and make several copies.
+    """
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0] * ctx.saved_tensors[0], None, None
+    def forward(
+        ctx: Any, anchors: list[Tensor], weights: list[Tensor] | None, *values: Tensor
+    ) -> Tensor:
+        offsets = torch._foreach_sub(values, anchors)
+        if weights is None:
+            ctx.slopes = offsets
+            return torch.stack(torch._foreach_norm(offsets)).square().sum() / 2
+        ctx.slopes = torch._foreach_mul(offsets, weights)
+        torch._foreach_mul_(offsets, ctx.slopes)
+        return torch.stack(torch._foreach_norm(offsets, 1)).sum() / 2
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """The slopes are scaled in place, so there can be only one backward pass."""
+        slopes = ctx.slopes
+        del ctx.slopes
+        torch._foreach_mul_(slopes, gradients[0])
+        return None, None, *slopes

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fedduet.core.job import Job, with_inputs
 from fedduet.federation.record import IMPORTED, Record
-from fedduet.pipeline.cost.work import NOMINAL, duration
+from fedduet.pipeline.cost import estimate
+from fedduet.pipeline.cost.work import duration
 from fedduet.pipeline.progress import Standing, standing
 from fedduet.runs.damage import damaged
 from fedduet.runs.jobs import Run
@@ -14,7 +15,7 @@ from fedduet.runs.jobs import Run
 STATES = ("finished", "running", "failed", "pending")
 
 
-def describe(jobs: Iterable[Job], results: Path) -> str:
+def describe(jobs: Iterable[Job], results: Path, on_gpu: bool = False) -> str:
     """Counts of the runs, a line for each job that is running or has failed, and the time left."""
     jobs = list(jobs)
     standings = {job.key: _standing(job, results) for job in jobs}
@@ -30,6 +31,8 @@ def describe(jobs: Iterable[Job], results: Path) -> str:
         lines += [_line(job, standings[job.key]) for job in listed]
     if counts["finished"] < len(runs):
         lines.append(_time_left(runs, standings, results, counts["running"]))
+        if on_gpu:
+            lines.append(_estimated(runs, standings))
         if unbuilt := sum(standings[job.key].state != "finished" for job in inputs):
             lines.append(
                 f"Not counted: {unbuilt} inputs, such as features, that are still to be built."
@@ -64,12 +67,12 @@ def _time_left(
     Another method, backbone or machine can be faster by a factor of thousands.
     """
     spent: dict[tuple[object, ...], float] = defaultdict(float)
-    nominal: dict[tuple[object, ...], float] = defaultdict(float)
+    counted: dict[tuple[object, ...], float] = defaultdict(float)
     for run in runs:
         output = run.output(results)
         if standings[run.key].state == "finished" and not output.with_name(IMPORTED).exists():
             spent[_kind(run)] += sum(Record.read(output).seconds.values())
-            nominal[_kind(run)] += NOMINAL.seconds(run)
+            counted[_kind(run)] += estimate.seconds(run).alone
 
     estimates, unknown = [], Counter[str]()
     for run in runs:
@@ -79,7 +82,8 @@ def _time_left(
         if now.seconds_left is not None:
             estimates.append(now.seconds_left)
         elif kind in spent:
-            estimates.append((1 - now.done) * NOMINAL.seconds(run) * spent[kind] / nominal[kind])
+            whole = estimate.seconds(run).alone * spent[kind] / counted[kind]
+            estimates.append((1 - now.done) * whole)
         else:
             unknown[run.method] += 1
 
@@ -96,6 +100,12 @@ def _time_left(
             f"The other {len(estimates)} take {text}."
         )
     return f"Time left: {text}."
+
+
+def _estimated(runs: list[Run], standings: Mapping[str, Standing]) -> str:
+    waiting = [run for run in runs if standings[run.key].state != "finished"]
+    left = sum((1 - standings[run.key].done) * estimate.seconds(run).alone for run in waiting)
+    return f"By counted work, an RTX 4090 would need an estimated {duration(left)}, run by run."
 
 
 def _kind(run: Run) -> tuple[object, ...]:

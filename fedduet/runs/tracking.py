@@ -21,6 +21,7 @@ from fedduet.runs.jobs import Run
 log = logging.getLogger(__name__)
 SAMPLE = 200
 """Test images in the accuracy after a round. All of them could cost more than the round."""
+WANDB_SECONDS = 15
 
 
 class Board(NamedTuple):
@@ -47,7 +48,8 @@ def wandb(run: Run, folder: Path, first_step: int) -> Board:
 
     folder.mkdir(parents=True, exist_ok=True)
     split = run.partition.model_dump(include={"scheme", "tasks", "clients", "seed"})
-    shown = wandb.init(
+    start = partial(
+        wandb.init,
         project=os.getenv("WANDB_PROJECT", "fedduet"),
         dir=folder,
         id=run.key,
@@ -55,8 +57,13 @@ def wandb(run: Run, folder: Path, first_step: int) -> Board:
         name=run.name,
         group=run.method,
         config={"method": run.method, "dataset": run.data.name, **split, "settings": run.settings},
-        settings=wandb.Settings(console="off"),
+        settings=wandb.Settings(console="off", init_timeout=WANDB_SECONDS),
     )
+    try:
+        shown = start()
+    except wandb.errors.CommError:  # many clusters' nodes have no network
+        log.warning("W&B does not answer. Upload this run later, with `wandb sync`.")
+        shown = start(mode="offline")
     shown.define_metric("*", step_metric="round")
     return Board(lambda values, step: shown.log(values | {"round": step}), shown.finish)
 

@@ -123,6 +123,10 @@ def test_a_prompt_that_is_too_long_is_refused(world):
     ("source", "message"),
     [
         ("ViT-B-16:openai", "wrong activation.*ViT-B-16-quickgelu:openai"),
+        ("ViT-B-16-SigLIP:webli", "SigLIP cannot be used.*open_clip's own ViT"),
+        ("RN50-quickgelu:openai", "cannot be used"),
+        ("coca_ViT-B-32:laion2b_s13b_b90k", "cannot be used"),
+        ("ViT-L-14-CLIPA:datacomp1b", "cannot be used.*class token"),
         ("ViT-B-61:openai", "Did you mean 'ViT-B-16'"),
         ("ViT-B-16-quickgelu:opnai", "Did you mean 'openai'"),
     ],

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from open_clip.transformer import QuickGELU
 
 from benchmarks import plain
-from fedduet.backbone import blocks, pixels
+from fedduet.backbone import blocks, clip, pixels
+from fedduet.backbone.casts import cast_once
 from fedduet.backbone.clip import Backbone
 from fedduet.backbone.pixels import Pixels
 from fedduet.check.elsewhere import ELSEWHERE, Elsewhere
@@ -242,22 +243,49 @@ def test_a_tensor_left_on_the_host_would_be_seen(world):
 
 
 @pytest.mark.reference
-def test_compiled_blocks_train_as_the_others_do(world, monkeypatch):
-    """FedKNOW goes backward through a graph several times. The backend generates no code."""
+@pytest.mark.parametrize(("method", "tasks"), [("fedknow", 2), ("fedduet", 1)])
+def test_blocks_compile_whole_and_train_as_the_others_do(world, monkeypatch, method, tasks):
+    """FedKNOW goes backward through a graph several times, and Fed-Duet has adapters that draw
+    random numbers. A graph break is an error here. The backend generates no code."""
     graphs, compile_ = [], torch.compile
 
     def backend(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    expected = world.trial("fedknow", (8,), rounds=1).learn(2).logits()
-    monkeypatch.setattr(torch, "compile", lambda f, **how: compile_(f, backend=backend, **how))
-    monkeypatch.setattr("fedduet.backbone.clip.compiled_step", blocks.compiled_step.__wrapped__)
+    def trained():
+        return world.trial(method, (8,)).learn(tasks).logits()
+
+    def compile_whole(function, dynamic, options):
+        functions.add(function.__name__)
+        return compile_(function, backend=backend, dynamic=dynamic, fullgraph=True)
+
+    monkeypatch.setattr(adapters, "LONG", 6)  # so that texts and images take different paths
+    expected, functions = trained(), set()
+    monkeypatch.setattr(torch, "compile", compile_whole)
+    for module in (clip, adapters):
+        monkeypatch.setattr(module, "compiled_once", blocks.compiled_once.__wrapped__)
     compiled = Backbone(copy.deepcopy(world.model), CPU, compiled=True)
     monkeypatch.setattr(world, "backbone", lambda device: compiled)
-    logits = world.trial("fedknow", (8,), rounds=1).learn(2).logits()
+    logits = trained()
     assert graphs
+    assert ("block_term" in functions) == (method == "fedduet")
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_weights_that_are_cast_once_give_autocasts_result_and_are_never_stale(world):
+    backbone = Backbone(copy.deepcopy(world.model), CPU, "always")
+    names, context = backbone.names(CLASSES), backbone.words("a")
+    plain = backbone.text(context, names)
+    with backbone.float32():
+        exact = backbone.text(context, names)
+    with cast_once(backbone.model):
+        assert backbone.text(context, names).equal(plain)
+        with backbone.float32():
+            assert backbone.text(context, names).equal(exact)
+    backbone.model.transformer.resblocks[0].attn.out_proj.weight.data *= 2
+    with cast_once(backbone.model):
+        assert not backbone.text(context, names).equal(plain)
 
 
 def test_a_cpu_takes_bfloat16_only_when_told_always(world):

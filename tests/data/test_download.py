@@ -70,6 +70,12 @@ def test_an_error_page_does_not_replace_what_has_arrived(fetch):
     assert fetch("/cut", "/page", "/ok")[1][-1] == ("/ok", STEP)
 
 
+def test_a_host_that_crawls_is_left_once_and_then_borne(fetch, monkeypatch):
+    monkeypatch.setattr(download, "PATIENCE", 0)
+    monkeypatch.setattr(download, "CRAWL", 1e15)
+    assert fetch("/slow", "/gone") == (CONTENT, [("/slow", 0), ("/gone", STEP), ("/slow", STEP)])
+
+
 def test_a_server_that_cannot_resume_sends_it_all(fetch):
     assert fetch("/cut", "/restart")[0] == CONTENT
 

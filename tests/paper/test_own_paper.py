@@ -1,5 +1,8 @@
 """From tuning to the table in a user's own paper."""
 
+import sys
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import yaml
@@ -253,6 +256,18 @@ def test_tracking_shows_each_round_changes_no_key_and_cannot_end_a_run(
     assert [e.value for e in board.Scalars("accuracy/after task")] == pytest.approx(shown.steps)
     plain = api.train("fedclip", config=small, results=tmp_path / "plain").record
     assert (plain.key, plain.exchanges) == (shown.record.key, shown.record.exchanges)
+
+
+def test_weights_and_biases_without_a_network_keeps_its_log_for_later(tmp_path, monkeypatch):
+    wandb = MagicMock()
+    wandb.errors.CommError = ConnectionError
+    wandb.init.side_effect = [ConnectionError("no answer"), offline := MagicMock()]
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    run = Plan({}, tmp_path).run("zeroshot", "digits", "iid", 5, 0)
+    tracking.wandb(run, tmp_path, 0).write({"loss": 1}, 3)
+    assert wandb.Settings.call_args.kwargs["init_timeout"] == 15
+    assert wandb.init.call_args.kwargs["mode"] == "offline"
+    offline.log.assert_called_once_with({"loss": 1, "round": 3})
 
 
 @pytest.mark.process

@@ -2,6 +2,7 @@ import re
 import runpy
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,6 +47,25 @@ def test_run_installs_the_chosen_build_once_and_remembers_it(tmp_path, monkeypat
     assert "uninstall --yes torch torchvision" in commands("default")
     with pytest.raises(SystemExit, match="FEDDUET_TORCH is 'cuda'"):
         commands("cuda")
+
+
+@pytest.mark.parametrize(
+    ("python", "library", "machine", "cause"),
+    [
+        ((3, 14), ("glibc", "2.36"), ("Linux", "x86_64"), "Python 3.11 to 3.13"),
+        ((3, 12), ("glibc", "2.17"), ("Linux", "x86_64"), "glibc 2.28.*has 2.17"),
+        ((3, 12), ("", ""), ("Darwin", "x86_64"), "Intel Macs"),
+        ((3, 13), ("", ""), ("Darwin", "arm64"), "^$"),
+        ((3, 11), ("glibc", "2.28"), ("Linux", "x86_64"), "^$"),
+    ],
+)
+def test_run_names_a_system_on_which_the_pins_cannot_install(python, library, machine, cause):
+    unsupported = runpy.run_path(ROOT / "run")["unsupported"]
+    unsupported.__globals__["sys"] = SimpleNamespace(version_info=python)
+    unsupported.__globals__["platform"] = SimpleNamespace(
+        libc_ver=lambda: library, system=lambda: machine[0], machine=lambda: machine[1]
+    )
+    assert re.search(cause, unsupported())
 
 
 def test_slurms_times():

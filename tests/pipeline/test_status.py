@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -14,17 +13,11 @@ import pytest
 from fedduet.cli import main
 from fedduet.cli.console import logging_to
 from fedduet.core.errors import UserError
-from fedduet.core.source_code import ROOT
-from fedduet.federation.record import Record
 from fedduet.paper.output import Output
-from fedduet.pipeline import gpus
 from fedduet.pipeline import progress as attempt
-from fedduet.pipeline.cost import work as workload
 from fedduet.pipeline.plan import Plan
 from fedduet.pipeline.progress import Attempt, standing
 from fedduet.pipeline.status import describe
-from fedduet.runs.bundle import RUNS
-from fedduet.runs.jobs import Run
 from tests import fakes
 from tests.project import wait_for
 
@@ -124,64 +117,6 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(tmp_path, monkeypat
         assert screen.getvalue() == "round 1\nround 2\n"
     lines = (tmp_path / "job.log").read_text().splitlines()
     assert [line[20:] for line in lines] == ["round 1", "round 2"]
-
-
-def test_each_job_takes_a_gpu_of_its_own_or_waits(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(gpus.tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(gpus, "visible", lambda: ["3", "GPU-a1"])
-    caplog.set_level(logging.INFO, "fedduet")
-    taken = []
-
-    def job():
-        with gpus.claim_gpu() as place:
-            taken.append(place)
-
-    with gpus.claim_gpu() as first:
-        with gpus.claim_gpu() as second:
-            (third := threading.Thread(target=job)).start()
-            wait_for(lambda: "Waiting for one of the GPUs" in caplog.text)
-            assert (first, second, taken) == (0, 1, [])
-        third.join()
-    assert taken == [1]
-
-
-def test_the_visible_gpus_are_the_environments_or_else_the_drivers(tmp_path, monkeypatch):
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0; echo 1; echo 2\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert gpus.visible() == ["0", "1", "2"]
-    for value, expected in (("2, 0", ["2", "0"]), ("", []), ("-1", [])):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
-        assert gpus.visible() == expected
-
-
-def test_a_larger_job_asks_for_more(tmp_path):
-    plan = Plan({"preset": "paper"}, tmp_path)
-    cifar, full = (plan.run(m, "cifar100", "iid", 5, 1) for m in ("fedduet", "fed_ewc"))
-    assert workload.work(full) == (500_000, 50_000, 250, 25, 5, 30_000)
-    assert workload.minutes(full) == 30 + 85
-    assert workload.minutes(plan.run("fedduet", "domainnet", "iid", 6, 1)) > 720
-    assert workload.megabytes(full) > workload.megabytes(cifar)
-    quick = Plan({"preset": "quick", "validation": 0.25}, tmp_path)
-    assert workload.images(quick.data("cifar100")) == (3000, 1000)
-
-
-def test_without_a_gpu_a_job_asks_for_the_time_that_two_cores_need(tmp_path):
-    plan = Plan({"preset": "paper"}, tmp_path)
-    run, inversion = plan.run("fedclip", "cifar100", "iid", 5, 1), plan.inversion("cifar100", 1)
-    assert workload.minutes(run.features, on_cpu=True) == 30 + 334  # 60,000 at three a second
-    assert workload.minutes(inversion, on_cpu=True) == 30 + 67  # 4 pictures, 1,000 steps of 1 s
-    assert workload.minutes(run.data, on_cpu=True) == workload.minutes(run.data)
-
-
-def test_no_measured_run_outlasted_its_request_for_a_cpu():
-    records = [Record.read(path) for path in (ROOT / "measured").glob(RUNS)]
-    assert records
-    for record in records:
-        asked = workload.minutes(Run.from_record(record.run), on_cpu=True)
-        assert sum(record.seconds.values()) < 60 * asked, record.key
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])

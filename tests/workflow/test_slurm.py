@@ -15,7 +15,7 @@ from fedduet.check import stand_ins
 from fedduet.core.source_code import ROOT
 from fedduet.federation.record import Record
 from fedduet.paper.output import Output
-from fedduet.pipeline.cost import work as workload
+from fedduet.pipeline.cost import estimate
 from fedduet.pipeline.plan import Plan
 from tests.conftest import need
 from tests.project import TABLE, copy_project, edit, values, wait_for
@@ -101,7 +101,7 @@ def log_of(project):
 
 
 @pytest.mark.parametrize("inside", [3600], indirect=True)
-def test_partitions_groups_a_retry_and_preemption(inside, tmp_path, tiny_folder):
+def test_partitions_a_retry_and_preemption(inside, tmp_path, tiny_folder):
     project = copy_project(tmp_path)
     stand_ins.cifar100(tmp_path / "data", train=2, test=1)
     profile = project / "workflow/profiles/slurm/config.yaml"
@@ -111,11 +111,13 @@ def test_partitions_groups_a_retry_and_preemption(inside, tmp_path, tiny_folder)
     # `auto` asks SLURM for a GPU as `cuda` does, and can do without when that is a fake.
     config = {"backbone": f"local-dir:{tiny_folder}", "archives": "data", "verify": "false"}
     config |= {
-        "methods": "fedavg,fedprox,zeroshot,fed_ridge",
+        "methods": "fedavg,fedprox",
         "datasets": "cifar100",
         "partitions": "iid",
     }
     config |= {"tasks": 2, "seeds": 42, "rounds": 6, "clients": 2, "threads": 3, "device": "auto"}
+    config["runs_per_gpu"] = 1
+    edit(project / "workflow/rules/resources.smk", "TURNS = 600, 3", "TURNS = 0, 3")  # no groups
     hold_up(project, 2, 4)
     with grid_running(inside, project, config) as grid:
         first = held(project, grid, 2)
@@ -123,13 +125,13 @@ def test_partitions_groups_a_retry_and_preemption(inside, tmp_path, tiny_folder)
         held(project, grid, 4)
         assert "resuming after 1 tasks, 2 rounds" in log_of(project)
         # The others finish first, so that one job alone is preempted.
-        wait_for(lambda: len(list(project.glob("results/runs/*/*/*/record.json"))) == 3)
+        wait_for(lambda: len(list(project.glob("results/runs/*/*/*/record.json"))) == 1)
         wait_for(lambda: len(slurm(inside, "squeue", "--noheader").splitlines()) == 1)
         urgent = "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true"
         slurm(inside, "sbatch", *urgent)
 
     assert "preset paper" in (project / "output").read_text()
-    assert len(values(project)) == 8
+    assert len(values(project)) == 4
     assert "resuming after 1 tasks, 4 rounds" in log_of(project)
     assert not list(project.glob("results/runs/**/checkpoint.npz"))
     for path in project.glob("results/runs/fed[ap]*/*/*/record.json"):
@@ -141,20 +143,38 @@ def test_partitions_groups_a_retry_and_preemption(inside, tmp_path, tiny_folder)
     local = config | {"preset": "paper", "archives": tmp_path / "data"}
     run = next(iter(Output(Plan(local, tmp_path / "plan"), "table1").jobs.values()))
     jobs = [job for job in submitted(inside) if job["Partition"] != "urgent"]
-    places = {(job["Partition"], job.get("TresPerJob"), job["Account"]) for job in jobs}
+    places = {(job["Partition"], job.get("TresPerNode"), job["Account"]) for job in jobs}
     assert places == {("other", None, "lab"), ("chosen", "gres:gpu:1", "lab")}
     assert sum(int(job["Restarts"]) for job in jobs) == 1  # preemption cost no retry
-    shared = [job for job in jobs if re.search("cached|features", job["Comment"])]
-    assert len(shared) == 3  # all features, the test images' alone, and one job for both runs
-    jobs = [job for job in jobs if job not in shared]
     rules = [re.match(r"rule_([a-z]+)", job["Comment"])[1] for job in jobs]
     assert rules == ["prepare", "train", "train", "train"]  # the others ran on the submit host
-    assert "TresPerJob" not in jobs[0]
+    assert "TresPerNode" not in jobs[0]
     for job, attempt in zip(jobs[1:], (1, 1, 2), strict=True):
         hours, minutes, _ = map(int, job["TimeLimit"].split(":"))
-        assert 60 * hours + minutes == attempt * workload.minutes(run)
-        assert job["MinMemoryNode"] == f"{attempt * workload.megabytes(run)}M"
-        assert (job["CPUs/Task"], job["TresPerJob"]) == ("3", "gres:gpu:1")
+        assert 60 * hours + minutes == attempt * estimate.minutes(run)
+        assert job["MinMemoryNode"] == f"{attempt * estimate.megabytes(run)}M"
+        assert (job["CPUs/Task"], job["TresPerNode"]) == ("3", "gres:gpu:1")
+
+
+@pytest.mark.parametrize("inside", [3600], indirect=True)
+def test_runs_share_one_card_of_a_model_with_a_hyphen(inside, tmp_path, tiny_folder):
+    """Each of the first two runs waits for the other, so they must be at work together."""
+    project = copy_project(tmp_path)
+    stand_ins.cifar100(tmp_path / "data", train=2, test=1)
+    edit(project / "workflow/profiles/slurm/config.yaml", "# slurm_extra:", "slurm_extra:")
+    with (project / "fedduet/methods/fedprox.py").open("a") as file:
+        file.write(MEETING)
+    config = {"backbone": f"local-dir:{tiny_folder}", "archives": "data", "verify": "false"}
+    config |= {"methods": "fedprox", "datasets": "cifar100", "partitions": "iid", "device": "auto"}
+    config |= {"tasks": 1, "seeds": "1,2,3", "rounds": 1, "clients": 1, "runs_per_gpu": 2}
+    with grid_running(inside, project, config, "--retries=0"):
+        pass
+
+    assert len({note.read_text() for note in project.glob("met*")}) == 1  # one job, and one card
+    (group,) = [job for job in submitted(inside) if "prepare" not in job["Comment"]]
+    assert (group["TresPerNode"], group["CPUs/Task"]) == ("gres:gpu:a100-80gb:1", "4")
+    assert group["NumNodes"] in ("1", "1-1")
+    assert len(values(project)) == 2
 
 
 @pytest.mark.parametrize("inside", [2], indirect=True)
@@ -200,6 +220,7 @@ def test_no_answer_the_time_limit_and_forgotten_jobs(inside, tmp_path, tiny_fold
 def test_the_doctor_has_slurm_judge_the_profile(inside, tmp_path):
     profile = copy_project(tmp_path) / "workflow/profiles/slurm/config.yaml"
     edit(profile, "# slurm_partition: gpu", "slurm_partition: absent")
+    edit(profile, "# slurm_extra:", "slurm_extra:")
     edit(profile, "# slurm_partition: cpu", "slurm_partition: other")
     inside = [*inside, f"--wdns={tmp_path}", "unshare", "--mount-proc"]  # for /proc/self
     command = [*inside, sys.executable, "-m", "fedduet", "doctor"]
@@ -218,6 +239,20 @@ if echo "$@" | grep -q -- --name && [ "$(cat {0}/unanswered)" != xxxxxx ]; then
     exit 1
 fi
 exec {1} "$@"
+"""
+MEETING = """
+import os, pathlib, time
+
+def merge(self, server, replies, turn):
+    place = os.environ["SLURM_JOB_ID"], os.environ["CUDA_VISIBLE_DEVICES"]
+    pathlib.Path(f"met{os.getpid()}").write_text(str(place))
+    due = time.monotonic() + 300
+    while len(list(pathlib.Path().glob("met*"))) < 2:
+        assert time.monotonic() < due, "no other run shares the card"
+        time.sleep(0.2)
+    fedavg.FedAvg.merge(self, server, replies, turn)
+
+FedProx.merge = merge
 """
 HELD_UP = """
 import json, os, pathlib, time

@@ -65,27 +65,30 @@ def test_a_second_call_does_nothing(built):
     assert len(values(built)) == 6
 
 
-def test_a_job_has_no_more_threads_than_the_cores_and_a_gpu_to_itself(project):
+def test_a_job_has_no_more_threads_than_the_cores_and_a_share_of_a_gpu(project):
     edit(
         project / "fedduet/pipeline/worker.py",
-        "        ensure(",
-        "        print(compute)\n        ensure(",
+        "ensure(job, results, compute._replace",
+        "print(compute, place, among); ensure(job, results, compute._replace",
     )
     shutil.rmtree(project / "results/runs/zeroshot")
     options = ("--cores", "1", "--config", "threads=8", "device=auto", "methods=zeroshot")
-    output = snakemake(project, *options, CUDA_VISIBLE_DEVICES="8,9")
-    assert re.search(r"Provided resources: gpu=\D*2", output)
+    output = snakemake(project, *options, "runs_per_gpu=3", CUDA_VISIBLE_DEVICES="8,9")
+    assert re.search(r"Provided resources: gpu_share=\D*2000.*mem_mb=", output)
+    assert "gpu_share=333" in output
     assert "on CPU, 1 threads" in output
-    assert "device='auto', threads=1, compile=False, gpu=0" in output
+    assert "device='auto', threads=1, compile=False, gpu=0, track=()) 0 3" in output
 
 
 def test_a_job_asks_for_more_time_without_a_gpu(project):
     def asked(device):
-        output = snakemake(project, "-n", "--config", "methods=fedavg", f"device={device}")
+        output = snakemake(
+            project, "-n", "--config", "methods=fedavg", f"device={device}", CUDA_VISIBLE_DEVICES=""
+        )
         (minutes,) = re.findall(r"runtime=(\d+)", output)
         return int(minutes)
 
-    assert (asked("auto"), asked("cpu")) == (30 + 2, 30 + 150)  # the work is 90 s on a GPU
+    assert asked("auto") == asked("cpu") > 10 * asked("cuda")  # this machine shows no GPU
 
 
 def test_a_cut_record_is_named_kept_and_made_again(project):

@@ -143,7 +143,8 @@ rule distil:
         ENVIRONMENT
     threads: THREADS
     resources:
-        gpu=GPUS,
+        gres=one_card("distil"),
+        gpu_share=gpu_share,
         mem_mb=megabytes,
         runtime=minutes,
     params:
@@ -188,7 +189,8 @@ rule features:
         ENVIRONMENT
     threads: THREADS
     resources:
-        gpu=GPUS,
+        gres=one_card("features"),
+        gpu_share=gpu_share,
         mem_mb=megabytes,
         runtime=minutes,
     params:

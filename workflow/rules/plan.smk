@@ -16,10 +16,7 @@ from fedduet.data.jobs import Archive
 from fedduet.paper.output import Output, checked_plan, files, names, target_names
 from fedduet.paper.request import places
 from fedduet.paper.due import request_file, write_request
-from fedduet.pipeline import gpus
 from fedduet.pipeline.conda import link_library, with_torch
-from fedduet.pipeline.cost import work
-from fedduet.pipeline.lost_jobs import watch_for_lost_jobs
 from fedduet.pipeline.status import failures
 from fedduet.pipeline.job_files import read_job, write_job
 
@@ -37,13 +34,9 @@ except UserError as error:
 
 if workflow.is_main_process:
     print(PLAN.banner(), file=sys.stderr)
-    watch_for_lost_jobs()
 
 NAMES = target_names(PLAN)
 THREADS = PLAN.config.threads
-GPUS = int(PLAN.config.device != "cpu")
-if "gpu" not in workflow.global_resources and (present := gpus.visible()):
-    workflow.register_resource("gpu", len(present))
 
 # Snakemake would read braces in the checkout's path as wildcards.
 HOME = str(LAYOUT).replace("{", "{{").replace("}", "}}")
@@ -106,6 +99,7 @@ def job_with(key):
 
 
 def planned(wildcards):
+    prepare_executor()
     return job_with(wildcards.key)
 
 
@@ -113,27 +107,13 @@ def command(wildcards):
     """The options say how to compute, and so are in no job."""
     words = [*FEDDUET, "build", str(job_file(planned(wildcards).key))]
     words += [f"--device={PLAN.config.device}", *(f"--track={name}" for name in PLAN.config.track)]
+    if PLAN.config.runs_per_gpu:
+        words.append(f"--runs-per-gpu={PLAN.config.runs_per_gpu}")
     if PLAN.config.compile:
         words.append("--compile")
     if IN_SLURM_JOB:
         words.append("--requeue")
     return words
-
-
-def short_runs(wildcards):
-    """Short runs share a cluster job, so that each need not wait in the queue for a GPU."""
-    return "cached" if GPUS and work.is_light(planned(wildcards)) else None
-
-
-def minutes(wildcards, attempt):
-    """A group asks for the sum over its runs."""
-    sharing = workflow.group_settings.group_components.get(short_runs(wildcards), 1)
-    limit = max(1, PLAN.config.time_limit // int(sharing))
-    return min(work.minutes(planned(wildcards), on_cpu=not GPUS) * attempt, limit)
-
-
-def megabytes(wildcards, attempt):
-    return work.megabytes(planned(wildcards)) * attempt
 
 
 def stored(field):

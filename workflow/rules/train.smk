@@ -18,12 +18,13 @@ rule train:
     benchmark:
         "results/benchmarks/train/{method}/{dataset}_{partition}_T{tasks}_seed{seed}-{key}.tsv"
     group:
-        short_runs
+        sharing_group
     conda:
         ENVIRONMENT
-    threads: THREADS
+    threads: run_threads
     resources:
-        gpu=GPUS,
+        gres=one_card("train"),
+        gpu_share=gpu_share,
         mem_mb=megabytes,
         runtime=minutes,
     params:
@@ -47,7 +48,8 @@ rule invert:
         ENVIRONMENT
     threads: THREADS
     resources:
-        gpu=GPUS,
+        gres=one_card("invert"),
+        gpu_share=gpu_share,
         mem_mb=megabytes,
         runtime=minutes,
     params:

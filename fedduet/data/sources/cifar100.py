@@ -35,6 +35,7 @@ SOURCE = Source(
             urls=(
                 "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
                 "https://cave.cs.toronto.edu/kriz/cifar-100-python.tar.gz",
+                "https://dataset.bj.bcebos.com/cifar/cifar-100-python.tar.gz",  # PaddlePaddle's
             ),
         ),
     ),

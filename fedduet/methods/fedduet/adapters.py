@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fedduet.backbone.blocks import compiled_once
 from fedduet.methods.fedduet.settings import ClientSettings
 
 LONG = 100
@@ -66,11 +67,12 @@ class Adapters(nn.Module):
 
     def forward(self, h: Tensor, gates: Tensor | None = None) -> Tensor:
         """h [B, L, W], gates [B, count] -> Σ_e g_e · adapter_e(h). A single one needs no gates."""
-        hidden = self._activate(self.down(h))
+        hidden = self._activate(self.down(h.flatten(0, 1)))
         if gates is None:
-            return F.linear(hidden, self._kept(self.up), self.up_bias[0])
-        hidden = hidden.unflatten(-1, (self.count, -1)) * self._kept(gates)[:, None, :, None]
-        return F.linear(hidden.flatten(2), self.up) + (gates @ self.up_bias)[:, None]
+            return torch.addmm(self.up_bias, hidden, self.up.T, alpha=self._rescaling).view(h.shape)
+        gated = hidden.view(*h.shape[:2], self.count, -1) * gates[:, None, :, None]
+        summed = (gated.view(hidden.shape) @ self.up.T).view(h.shape)
+        return torch.add((gates @ self.up_bias)[:, None], summed, alpha=self._rescaling)
 
     def chosen(self, h: Tensor, gates: Tensor, k: int) -> Tensor:
         """The same sum, from a copy of each sequence's k experts. It pays for long sequences."""
@@ -78,17 +80,21 @@ class Adapters(nn.Module):
         down, up = (
             matrix.unflatten(0, (self.count, -1)) for matrix in (self.down.weight, self.up.T)
         )
-        bias = self.down.bias.view(self.count, -1).index_select(0, index.flatten())
+        index = index.flatten()
+        bias = self.down.bias.view(self.count, -1).index_select(0, index)
 
         def gathered(weights: Tensor) -> Tensor:
-            return weights.index_select(0, index.flatten()).view(len(h), -1, h.shape[-1])
+            return weights.index_select(0, index).view(len(h), -1, h.shape[-1])
 
         # The copies are made again for the backward pass, which is cheaper than keeping them.
         again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
         hidden = again(lambda x: torch.baddbmm(bias.view(len(h), 1, -1), x, gathered(down).mT), h)
-        gated = self._activate(hidden).unflatten(-1, (k, -1)) * self._kept(shares)[:, None, :, None]
+        gated = self._activate(hidden).unflatten(-1, (k, -1)) * shares[:, None, :, None]
         offset = (gates @ self.up_bias)[:, None]
-        return again(lambda x: torch.baddbmm(offset, x, gathered(up)), gated.flatten(2))
+        alpha = self._rescaling
+        return again(
+            lambda x: torch.baddbmm(offset, x, gathered(up), alpha=alpha), gated.flatten(2)
+        )
 
     def _activate(self, hidden: Tensor) -> Tensor:
         """Dropping first lets the ReLU and the next product keep one tensor for both gradients."""
@@ -96,9 +102,19 @@ class Adapters(nn.Module):
             hidden = hidden * (torch.rand(hidden.shape, device=hidden.device) >= self.dropout)
         return hidden.relu()
 
-    def _kept(self, factor: Tensor) -> Tensor:
-        """Dropout's rescaling, on a factor that is smaller than the activations."""
-        return factor / (1 - self.dropout) if self.training else factor
+    @property
+    def _rescaling(self) -> float:
+        """Dropout's. It is applied in a later product, where it costs no operator."""
+        return 1 / (1 - self.dropout) if self.training else 1.0
+
+
+def block_term(
+    shared: Adapters, local: Adapters, router: Router, h: Tensor, token: Tensor
+) -> tuple[Tensor, Routing]:
+    """One block's adapters. As a function of them, it is compiled once for all blocks."""
+    gates, routing = router(token)
+    routed = local.chosen(h, gates, router.top_k) if h.shape[1] >= LONG else local(h, gates)
+    return shared(h) + routed, routing
 
 
 class TowerExperts(nn.Module):
@@ -111,10 +127,12 @@ class TowerExperts(nn.Module):
         bottleneck: int,
         settings: ClientSettings,
         router: type[Router] = Router,
+        compiled: bool = False,
     ) -> None:
         super().__init__()
         experts, dropout, blocks = settings.experts, settings.adapter_dropout, range(depth)
-        self.scale, self.top_k = settings.adapter_scale, settings.top_k
+        self.scale = settings.adapter_scale
+        self._term: Any = compiled_once(block_term) if compiled else block_term
         self.shared = nn.ModuleList(
             Adapters(width, bottleneck * experts, 1, dropout) for _ in blocks
         )
@@ -123,8 +141,7 @@ class TowerExperts(nn.Module):
 
     def forward(self, routings: list[Routing], block: int, h: Tensor, token: Tensor) -> Tensor:
         """The term beside a block's MLP. The block's routing is appended to `routings`."""
-        gates, routing = self.router[block](token)
+        shared, local, router = self.shared[block], self.local[block], self.router[block]
+        term, routing = self._term(shared, local, router, h, token)
         routings.append(routing)
-        local: Any = self.local[block]
-        routed = local.chosen(h, gates, self.top_k) if h.shape[1] >= LONG else local(h, gates)
-        return self.scale * (self.shared[block](h) + routed)
+        return self.scale * term

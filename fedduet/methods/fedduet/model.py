@@ -55,7 +55,9 @@ class DuetModel(nn.Module):
                 ("image", backbone.image_width, backbone.image_depth),
                 ("text", backbone.text_width, backbone.text_depth),
             ):
-                self.towers[tower] = TowerExperts(width, depth, bottleneck, settings, self.router)
+                self.towers[tower] = TowerExperts(
+                    width, depth, bottleneck, settings, self.router, backbone.is_compiled
+                )
         semantic = settings.pathways != "parametric"
         self.semantic = SemanticExperts(backbone, settings) if semantic else None
 

@@ -1,5 +1,6 @@
 """FedKNOW's local training, and the packed generator that holds a client's teachers."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
+from fedduet.backbone.clip import Names
 from fedduet.data.stream import Classes, Task
 from fedduet.federation.examples import Batch, Examples
 from fedduet.federation.method import Exchange, Predictor, Setup, Turn
@@ -89,10 +91,16 @@ class FedKNOW(Generating[Settings]):
     def distillations(self, batch: Batch, teachers: list[State], task: Task) -> list[Tensor]:
         means = batch.frozen("mean0")
         student = self.classify(batch, self.generator(means, training=True), task.seen).logits
-        with torch.no_grad():
-            taught = [self.generator.using(weights, means) for weights in teachers]
-            targets = [self.classify(batch, contexts, task.seen).logits for contexts in taught]
-        return [distillation(student, target) for target in targets]
+        return [distillation(student, target) for target in self.taught(batch, teachers, task)]
+
+    @torch.no_grad()
+    def taught(self, batch: Batch, teachers: list[State], task: Task) -> Sequence[Tensor]:
+        """Each teacher's logits, from one pass of the text tower for all."""
+        means, names, count = batch.frozen("mean0"), self.names(task.seen), len(teachers)
+        prompts = torch.stack([self.generator.using(w, means).mean(dim=0) for w in teachers])
+        copies = Names(names.ids.repeat(count, 1), names.ends.repeat(count))
+        text = self.backbone.text(prompts.repeat_interleave(len(task.seen), dim=0), copies)
+        return self.backbone.logits(batch.frozen("image"), text).chunk(count, dim=1)
 
     def references(self, batch: Batch, teachers: list[State], task: Task) -> Tensor:
         """G [teachers, P]: the body's gradient of distillation from each, on this batch."""

@@ -9,12 +9,13 @@ from fedduet.core.compute import AUTO, Compute
 from fedduet.core.job import Job, with_inputs
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
-from fedduet.evaluation.jobs import Inversion
+from fedduet.pipeline.cost import estimate
 from fedduet.pipeline.cost.work import duration, encoded, images
 from fedduet.runs.jobs import Run
 
 FEATURE_KB, WEIGHTS_MB, RECORD_MB, INSPECTION_MB = 26.6, 600, 0.3, 4.2
 """At ViT-B/16's size."""
+OTHER_JOBS = "features, students, inversions"
 
 
 class Forecast:
@@ -48,6 +49,36 @@ class Forecast:
             ]
         )
 
+    def hours(self, runs_per_gpu: int | None = None) -> dict[str, tuple[float, float]]:
+        """By method, a card's estimated hours with one run at a time, and with the card shared."""
+        runs = Counter(run.method for run in self.runs)
+        hours: dict[str, tuple[float, float]] = {}
+        for job in self.jobs:
+            if isinstance(job, Run):
+                name = f"{job.method}, {runs[job.method]} runs"
+            elif estimate.tower_passes(job):
+                name = OTHER_JOBS
+            else:
+                continue
+            seconds, among = estimate.seconds(job), estimate.sharing(job, runs_per_gpu)
+            alone, shared = hours.get(name, (0, 0))
+            hours[name] = alone + seconds.alone / 3600, shared + seconds.among(among) / among / 3600
+        return hours
+
+    def estimated_time(self, runs_per_gpu: int | None = None) -> str:
+        """It needs neither torch nor a device."""
+        hours = self.hours(runs_per_gpu)
+        hours["in all"] = sum(a for a, _ in hours.values()), sum(s for _, s in hours.values())
+        return "\n".join(
+            [
+                f"{'Estimated hours on one RTX 4090':34} one run at a time  with the card shared",
+                *(f"  {name:32} {a:17.1f} {shared:21.1f}" for name, (a, shared) in hours.items()),
+                "This is an estimate, and nothing was timed. It takes each method's counted calls,",
+                "arithmetic and memory traffic on ViT-B/16, at assumed rates for that card.",
+                "docs/performance.md has the method. On a GPU, `fedduet plan` times the runs.",
+            ]
+        )
+
     def time(self, compute: Compute = AUTO) -> str:
         """Times each method briefly on this machine's device."""
         started = time.perf_counter()
@@ -64,10 +95,9 @@ class Forecast:
                 pace = watch.pace(runs)
             seconds[f"{method}, {count} runs"] = sum(start_up + pace.seconds(run) for run in runs)
             checkpoint = max(checkpoint, *map(pace.checkpoint_bytes, runs))
-        if passes := list(filter(None, map(_passes, self.jobs))):
-            seconds["features, students, inversions"] = (
-                len(passes) * start_up + sum(passes) * watch.image
-            )
+        others = [job for job in self.jobs if not isinstance(job, Run)]
+        if passes := list(filter(None, map(estimate.tower_passes, others))):
+            seconds[OTHER_JOBS] = len(passes) * start_up + sum(passes) * watch.image
         total = sum(seconds.values())
         hours = f"{total / 3600:.2f} device-hours"
         return "\n".join(
@@ -88,15 +118,6 @@ class Forecast:
                 missing -= keys
         weights = (job.source for job in self.jobs if isinstance(job, Weights))
         return found | {name: WEIGHTS_MB for name in weights if not name.startswith("local-dir:")}
-
-
-def _passes(job: Job) -> float:
-    """Of one image through the frozen tower."""
-    if isinstance(job, Inversion):
-        return 2 * len(job.attacks) * max(job.steps)
-    if isinstance(job, Student):
-        return 3 * job.steps * job.images_per_step
-    return encoded(job) if isinstance(job, Features) else 0
 
 
 def _sizes(title: str, megabytes: dict[str, float]) -> str:

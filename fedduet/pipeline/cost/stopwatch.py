@@ -8,9 +8,9 @@ from fedduet.backbone.clip import Backbone
 from fedduet.backbone.device import choose_device, device_name
 from fedduet.core.compute import AUTO, Compute
 from fedduet.data.stream import class_incremental
-from fedduet.pipeline.cost import work
+from fedduet.pipeline.cost import estimate, work
 from fedduet.pipeline.cost.timed_run import Seconds, TimedRun, random_images, random_model
-from fedduet.pipeline.cost.work import NOMINAL, Pace
+from fedduet.pipeline.cost.work import Pace
 from fedduet.runs.jobs import Run
 
 CLIENTS, ROUNDS, BATCHES = 2, 2, 3
@@ -35,7 +35,7 @@ class Stopwatch:
 
         Cost is linear in the classes of a task, so their mean, weighted by work, stands for all.
         """
-        weights = [NOMINAL.seconds(run) for run in runs]
+        weights = [estimate.seconds(run).alone for run in runs]
         classes = round(fmean(map(work.task_classes, runs), weights))
         shards = (work.images(r.data)[0] / r.partition.tasks / r.partition.clients for r in runs)
         settings = runs[0].settings | ({"rounds": ROUNDS} if "rounds" in runs[0].settings else {})

@@ -1,16 +1,12 @@
-"""A run's work, the pace at which it goes, and the time and memory to ask a cluster for.
-
-No key depends on this module, so an estimate can be corrected without repeating any run.
-"""
+"""How often a run does each thing that takes time, and a timed pace at which it does them."""
 
 import math
 from typing import NamedTuple
 
-from fedduet.backbone.jobs import Features, Student
+from fedduet.backbone.jobs import Features
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 from fedduet.data.source import source_of
-from fedduet.evaluation.jobs import Inversion
 from fedduet.runs.jobs import Run
 
 
@@ -44,13 +40,6 @@ class Pace(NamedTuple):
 
     def checkpoint_bytes(self, run: Run) -> int:
         return self.common_bytes + run.partition.clients * self.private_bytes
-
-
-NOMINAL = Pace(step=3 / 300, prediction=1 / 300)
-"""300 forward passes of ViT-B/16 a second, and three for a step: slow for any current GPU."""
-
-CPU_SLOWDOWN = 100
-"""Two CPU cores make three of those passes a second, in float32."""
 
 
 def images(data: Data) -> tuple[float, float]:
@@ -100,31 +89,6 @@ def is_light(job: Job) -> bool:
     if not (isinstance(job, Run) and job.features):
         return False
     return "runs_tower" not in job.traits and not job.settings.get("random_crop")
-
-
-def minutes(job: Job, on_cpu: bool = False) -> int:
-    seconds, slowdown = 0.0, CPU_SLOWDOWN if on_cpu else 1
-    if isinstance(job, Run):
-        seconds = slowdown * NOMINAL.seconds(job)
-        if is_light(job):
-            return 5 + math.ceil(seconds / 600)
-    elif isinstance(job, Features):
-        seconds = slowdown * NOMINAL.prediction * encoded(job)
-    elif isinstance(job, Student):
-        seconds = slowdown * NOMINAL.step * job.steps * job.images_per_step
-    elif isinstance(job, Inversion):
-        seconds = slowdown * NOMINAL.step * max(job.steps) * len(job.attacks)
-    elif isinstance(job, Data):  # it never has a GPU
-        seconds = NOMINAL.prediction * sum(images(job))
-    return 30 + math.ceil(seconds / 60)
-
-
-def megabytes(job: Job) -> int:
-    """Host memory. Under full tuning each client has an upload, and up to two more copies."""
-    if not isinstance(job, Run):
-        return 8000
-    full_tuning = "fedduet.methods.fedavg" in job.unit.hashes()
-    return 12000 + job.partition.clients * (2400 if full_tuning else 400)
 
 
 def duration(seconds: float) -> str:

@@ -12,12 +12,6 @@ slurm-requeue: true
 # sacct hangs on cancelled jobs, and where accounting is off.
 slurm-status-command: squeue
 
-# So many runs that read cached features share one job, and take turns on its one GPU.
-group-components:
-  cached: 10
-resources:
-  gpu: 1
-
 # Your site. Each rule asks for its own time and memory; `time_limit` in config.yaml caps the time.
 default-resources: # for all jobs, and so for those that need no GPU
   # slurm_partition: cpu
@@ -27,10 +21,12 @@ set-resources:
   train: &on_a_gpu
     # slurm_partition: gpu
     # qos: normal
-    # gpu_model: a100
-    # At a site that wants --gres in place of --gpus:
+    # clusters: my_cluster
+    # Any GPU is asked for with --gres=gpu:1. For one model, use the first of these lines, or the
+    # second if its name has a hyphen:
     # gres: "'gpu:a100:1'"
-    # gpu: 0
-    nodes: 1
+    # slurm_extra: "'--gpus-per-node=a100-80gb:1'"
+    tmpdir: system_tmpdir # as by default. Snakemake refuses a rule without entries
   features: *on_a_gpu
+  distil: *on_a_gpu
   invert: *on_a_gpu
