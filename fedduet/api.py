@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fedduet.check.stored import store_reference
+from fedduet.config import own_method_files
 from fedduet.config.spelling import row_name
 from fedduet.core.errors import UserError
+from fedduet.data.schedules import RECORDED
 from fedduet.evaluation.metrics import Accuracy, accuracy_by
 from fedduet.federation.record import IMPORTED, Record
+from fedduet.federation.settings import About
 from fedduet.paper.cells import grid
 from fedduet.paper.measures import Stored
 from fedduet.paper.targets import Part
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
+from fedduet.plugins import notebook
 from fedduet.plugins.own_methods import import_method
 from fedduet.runs.bundle import RUNS
 from fedduet.runs.damage import set_aside
@@ -70,7 +74,7 @@ class Result(NamedTuple):
 
 
 def train(
-    method: str,
+    method: str | type,
     dataset: str | Path | None = None,
     partition: str | None = None,
     tasks: int | None = None,
@@ -79,14 +83,25 @@ def train(
     save: bool = False,
     config: Mapping[str, Any] | None = None,
     results: Path | str = "results",
+    about: About | None = None,
 ) -> Result:
     """One run in this process, or its stored result. `config` takes the configuration's keys.
 
     What is left out is the first of its list in the configuration, or else of Table 1's.
+    `method` may be a subclass of `Method`, with its `about`. Each call then trains anew.
     """
+    if isinstance(method, type):
+        if save:
+            raise UserError("a saved model needs its method's file. Put the class in one.")
+        with notebook.as_file(method, about) as file:
+            own = {"own_methods": [*own_method_files(config or {}), file]}
+            chosen = file.stem, dataset, partition, tasks, seed
+            return train(*chosen, config={**(config or {}), **own}, results=results)
+    if about:
+        raise UserError(f"`about` goes with a class. {method} has the ABOUT in its file.")
     keys = ("methods", "datasets", "partitions", "tasks", "seeds")
-    chosen = zip(keys, (method, dataset, partition, tasks, seed), strict=True)
-    given = dict(config or {}) | {key: [value] for key, value in chosen if value is not None}
+    values = zip(keys, (method, dataset, partition, tasks, seed), strict=True)
+    given = dict(config or {}) | {key: [value] for key, value in values if value is not None}
     folder = Path(results).expanduser()
     plan = Plan(given, folder)
     log.info(plan.banner())
@@ -98,10 +113,12 @@ def train(
         log.info("%s: this result was imported, and not trained here.", run.name)
     elif run.output(folder).exists():
         log.info("%s: this result is stored, from an earlier call.", run.name)
-    else:
+    elif not notebook.is_in_use(run.method):
         store_reference(run, folder)
     models = []
     if save:
+        if run.stop_after_task and run.partition.schedule in ("joining", RECORDED):
+            raise UserError("only a whole run can be saved, where clients join at later steps.")
         first = ensure(Models(run=run), folder, plan.config.compute())
         import_method(run.method, run.user_code)  # so that `load_model` finds it in this process
         models = [first.with_name(f"client{c}.npz") for c in range(run.partition.clients)]

@@ -146,6 +146,10 @@ class Backbone:
             self._words[text] = torch.tensor(ids, dtype=torch.long, device=self.device)
         return self.model.token_embedding(self._words[text])
 
+    def contexts(self) -> list[str]:
+        """The texts that `words` has been asked for."""
+        return list(self._words)
+
     def names(self, classes: Sequence[str], template: str = "{}.", gap: str = " ") -> Names:
         """`gap` stands between the words of a class name."""
         spelt = (name.replace("_", " ").replace(" ", gap) for name in classes)

@@ -42,6 +42,7 @@ class Tuning(nn.Module):
         blocks: Iterable[int] | None = None,
     ) -> None:
         super().__init__()
+        self.tower = tower
         sizes, frozen = layer_sizes(backbone, tower), _blocks(backbone, tower)
         low_rank = [low_rank] if isinstance(low_rank, str) else list(low_rank)
         if wrong := [name for name in low_rank if name not in sizes]:
@@ -64,6 +65,31 @@ class Tuning(nn.Module):
     def attached(self) -> Attached:
         children: Any = self.named_children()
         return Attached(inside={int(number): dict(terms) for number, terms in children})
+
+    @torch.no_grad()
+    def add_to(self, model: Any) -> None:
+        """Write the changes into the weights of a copy of the backbone's model."""
+        tower = model.visual if self.tower == "image" else model
+        for number, terms in self.attached.inside.items():
+            block = tower.transformer.resblocks[number]
+            for name, term in terms.items():
+                weight, bias = _weights(block, name)
+                if isinstance(term, NormUpdate):
+                    weight += term.gain
+                elif isinstance(term, Update) and term.rank:
+                    weight += term.scale * term.B @ term.A
+                if isinstance(term, Update | NormUpdate) and term.bias is not None:
+                    bias += term.bias
+
+
+def _weights(block: Any, name: str) -> tuple[Tensor, Tensor]:
+    """A layer's weight and bias. Query, key and value are the thirds of one projection."""
+    if name in PROJECTIONS[:3]:
+        third, joint = PROJECTIONS.index(name), block.attn
+        return joint.in_proj_weight.chunk(3)[third], joint.in_proj_bias.chunk(3)[third]
+    paths = {"out": "attn.out_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"} | NORMS
+    layer = block.get_submodule(paths[name])
+    return layer.weight, layer.bias
 
 
 class Update(nn.Module):

@@ -123,6 +123,9 @@ def method_cases(declaration: Declaration) -> dict[str, Case]:
         cases["momentum"] = {"scenario": "brief", "settings": _accepted(kind, small, MOMENTUM)}
     if declaration.about.authors_template != AUTHORS_TEMPLATE or not declaration.trains:
         cases["authors' protocol"] = {"scenario": "authors", "settings": small}
+        for name in ("own_order", "joining"):
+            keys = {"schedule": name, "clients": 3, "evaluation": "dealt"}
+            cases[name] = {"scenario": "classes", "keys": keys, "settings": small}
     return cases
 
 

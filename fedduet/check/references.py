@@ -34,6 +34,7 @@ Values = dict[str, Any]
 TOLERANCE = 1e-3
 """For a sketch. It moves this far if one array changes by about that share of its norm."""
 ON_CPU = Compute("cpu", threads=1)
+BY_COUNT = {"partitions": "classes2", "clients": 4}
 BUILDER_CASES: dict[str, dict[str, Case]] = {
     "partition": {
         "skewed": {"scenario": "classes"},
@@ -41,6 +42,10 @@ BUILDER_CASES: dict[str, dict[str, Case]] = {
         "even": {"scenario": "domains"},
         "sites": {"scenario": "domains", "keys": {"partitions": "sites"}},
         "capped": {"scenario": "classes", "keys": {"protocol": "authors", "clients": 3}},
+        **{
+            name: {"scenario": "classes", "keys": {"schedule": name, **BY_COUNT}}
+            for name in ("own_order", "staggered", "joining")
+        },
     },
     "features": {
         "squares": {"scenario": "classes"},

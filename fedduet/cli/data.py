@@ -22,7 +22,7 @@ def summary(dataset: Dataset, templates: Sequence[str]) -> str:
     by_class = by_class[["train", "test"]].reset_index().rename_axis(columns=None)
     by_class["prompt"] = [templates[0].replace("{}", c.replace("_", " ")) for c in dataset.classes]
     parts = [f"{dataset.path}: {len(rows)} images", by_class.to_string()]
-    for column, title in (("domain", "domain"), ("client", "site")):
+    for column, title in (("domain", "domain"), ("client", "site"), ("step", "step")):
         named = rows[rows[column] != ""]
         if named.size:
             counts = pd.crosstab(named[column].rename(title), named["split"])

@@ -34,6 +34,7 @@ from fedduet.core.values import Value
 from fedduet.data.jobs import Sample, Scheme
 from fedduet.data.protocol import ProtocolName
 from fedduet.data.rows import DataOptions, dataset_label
+from fedduet.data.schedules import ScheduleName
 from fedduet.federation.counts import Protocol
 from fedduet.plugins.registry import Methods
 
@@ -82,7 +83,9 @@ class Config(OwnMethods):
     data_options: dict[str, DataOptions] = Field({})
     """By an own dataset's name: what settles how it is read."""
     partitions: Choices[Scheme] | None = None
-    """iid, beta and a Dirichlet concentration, or sites. null: the table's own."""
+    """iid, beta and a Dirichlet β, classes and a number, or sites. null: the table's own."""
+    schedule: ScheduleName = "together"
+    """When the clients meet the tasks of a class-incremental stream."""
     tasks: Choices[Few] | None = None
     """Numbers of tasks. null: the table's own."""
     class_order: ClassOrder = None

@@ -112,7 +112,7 @@ def _lists(config: dict[str, Any], methods: Methods) -> dict[str, Any]:
 def row_name(text: str, methods: Methods) -> str:
     method, colon, variant = text.partition(":")
     if (method := method_name(method, methods)) in methods.names:
-        variant = _match(variant, methods.declaration(method).about.variants, str)
+        variant = _match(variant, methods.variants(method), str)
     return method + colon + variant
 
 
@@ -148,7 +148,8 @@ def _bare(text: str) -> str:
 
 
 def _partition(text: str) -> str:
-    return re.sub(r"^(?:beta|β)[\s=_]*", "beta", text.lower())
+    text = re.sub(r"^classes[\s=_]*", "classes", text.lower())
+    return re.sub(r"^(?:beta|β)[\s=_]*", "beta", text)
 
 
 def _lower(value: Any) -> Any:

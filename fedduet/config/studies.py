@@ -7,6 +7,8 @@ from pydantic import ConfigDict, Field
 from fedduet.config.fields import Choices, ClassOrder, Few, Latex, Seed
 from fedduet.core.values import Value
 from fedduet.data.jobs import Scheme
+from fedduet.data.schedules import ScheduleName
+from fedduet.federation.counts import Protocol
 
 
 class Study(Value):
@@ -25,7 +27,9 @@ class Experiment(Study):
     sweep: dict[str, Choices[Any]] = Field({})
     """Values by setting or axis. Each method gets a row for every combination."""
     plot: str | None = None
-    """A name in `sweep`. The result is then a figure with that along its x axis."""
+    """A name in `sweep`, or a metric. The result is then a figure with that along its x axis."""
+    columns: str | None = None
+    """A name in `sweep`. Its values then head the table's columns, and do not make rows."""
     metrics: Choices[str] = Field(["avg_acc", "last_acc"])
     caption: str = ""
     caption_latex: Latex = ""
@@ -35,6 +39,9 @@ class Experiment(Study):
     retained_on: str | None = None
     """The dataset, never trained on, of the metric retained_acc."""
     validation: float | None = Field(None, ge=0, lt=1)
+    schedule: ScheduleName | None = None
+    clients: Few | None = None
+    evaluation: Protocol | None = None
 
 
 class Tuning(Study):

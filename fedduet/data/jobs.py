@@ -1,5 +1,6 @@
 """The jobs that lead from an archive to client shards."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from fedduet.core.job import Job
 from fedduet.core.values import Value
 from fedduet.data.rows import DataOptions
+from fedduet.data.schedules import AnySchedule, step_count
 
 SITES = "sites"
 """The partition that an own dataset's `client` column gives."""
@@ -43,6 +45,8 @@ class Own(Value):
     """Classes, training images and test images."""
     domains: tuple[str, ...]
     sites: int
+    steps: int = Field(0, exclude_if=lambda steps: not steps)
+    """The distinct values in its `step` column. Without one, this is in no key."""
 
 
 class Data(Job):
@@ -68,6 +72,11 @@ class Data(Job):
     label: str | None = None
     """An own dataset's name in tables, if its folder was renamed since its first run."""
 
+    @property
+    def has_steps(self) -> bool:
+        """Whether the dataset itself says when each image arrives."""
+        return bool(self.own and self.own.steps)
+
     def inputs(self) -> list[Job]:
         return [self.whole] if self.whole else list(self.archives)
 
@@ -78,16 +87,25 @@ class Data(Job):
         return results / "store" / "images" / self.name / self.key / "manifest.json"
 
 
+def class_count(scheme: str) -> int | None:
+    """The K in a partition `classesK`; None for any other."""
+    match = re.fullmatch(r"classes([1-9][0-9]{0,5})", scheme)
+    return int(match[1]) if match else None
+
+
 def concentration(scheme: str) -> float | None:
-    """Dirichlet's β in a partition's name; None for `iid` and `sites`."""
-    if scheme in ("iid", SITES):
+    """Dirichlet's β in a partition's name; None for `iid`, `sites` and `classesK`."""
+    if scheme in ("iid", SITES) or class_count(scheme):
         return None
     try:
         beta = float(scheme.removeprefix("beta")) if scheme.startswith("beta") else 0
     except ValueError:
         beta = 0
     if not 0 < beta < float("inf"):
-        raise ValueError(f"{scheme!r} is no partition. Write iid, or β above 0 as in beta0.5")
+        raise ValueError(
+            f"{scheme!r} is no partition. Write iid, or β above 0 as in beta0.5, or each client's "
+            "number of classes as in classes2"
+        )
     return beta
 
 
@@ -100,10 +118,10 @@ Scheme = Annotated[str, AfterValidator(_canonical)]
 
 
 class Partition(Job):
-    """Which client holds each training image."""
+    """At which step which client gets each training image."""
 
     builder = "fedduet.data.partition"
-    added = frozenset({"class_order", "initial_classes", "capped"})
+    added = frozenset({"class_order", "initial_classes", "capped", "schedule"})
 
     data: Data
     scheme: Scheme
@@ -114,6 +132,11 @@ class Partition(Job):
     initial_classes: PositiveInt | None = None
     capped: bool = False
     """A Dirichlet split gives no more classes to a client that has its even share."""
+    schedule: AnySchedule = "together"
+
+    @property
+    def steps(self) -> int:
+        return step_count(self.schedule, self.tasks)
 
     def output(self, results: Path) -> Path:
         return results / "store" / "partitions" / self.key / "owners.npz"

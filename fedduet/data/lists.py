@@ -35,6 +35,7 @@ COLUMNS = {
     "split": ("split",),
     "domain": ("domain",),
     "client": ("client",),
+    "step": ("step",),
 }  # fmt: skip
 """Each column's headers, the preferred one first."""
 FLAGS = {"istrain": ("test", "train"), "istest": ("train", "test"), "isvalid": ("train", "val")}
@@ -54,7 +55,8 @@ def read(path: Path, options: DataOptions) -> Listing:
             raise UserError(f"{place}: the split is {folded(split)!r}. Write train, val or test.")
         label, domain, client = (tidy(cells.get(n, "")) for n in ("label", "domain", "client"))
         file = finder.find(cells["path"], place)
-        rows.append(Row(file, place, label, split_in(split) or "", domain, client))
+        step = cells.get("step", "")
+        rows.append(Row(file, place, label, split_in(split) or "", domain, client, step=step))
     if options.split_column is None and not any(row.split for row in rows):
         in_paths = [_split_in_path(row, path.parent) for row in rows]
         if all(in_paths) and {"train"} < set(in_paths):

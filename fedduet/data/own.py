@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import math
 import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -38,6 +39,12 @@ class Dataset:
         self.classes = sorted(_values(self.rows, "label"), key=folded)
         trained = [row for row in self.rows if row.split == "train"]
         self.sites = sorted(_values(trained, "client"), key=folded)
+        self.steps = sorted({_step(row) for row in trained}) if _values(trained, "step") else []
+        if self.steps and self.domains[1:]:
+            raise UserError(
+                f"{path} has both domains and steps, and each would give its order. "
+                "Rename one of the two columns."
+            )
         for column, names in (("label", self.classes), ("domain", self.domains)):
             present = {(folded(getattr(row, column)), row.split) for row in self.rows}
             for name, split in ((name, split) for name in names for split in ("train", "test")):
@@ -72,7 +79,8 @@ class Dataset:
         splits: dict[str, list[Entry]] = {"train": [], "test": []}
         for row in self.rows:
             client = site.get(folded(row.client), -1) if row.split == "train" else -1
-            numbers = part.get(folded(row.domain), 0), client
+            step = self.steps.index(_step(row)) if self.steps and row.split == "train" else -1
+            numbers = part.get(folded(row.domain), 0), client, step
             entry = Entry(self._name(row), self.number(row.label), _loader(row), *numbers)
             splits[row.split].append(entry)
         return Contents(self.classes, splits["train"], splits["test"], self.white)
@@ -82,18 +90,28 @@ class Dataset:
         classes, *splits = self.contents()[:3]
         train, test = ([(e.name, e.label, e.part, e.site) for e in split] for split in splits)
         scaled = [] if self.white in (None, FULL) else [self.white]
-        content = ascii([classes, train, test, checksum(self._files), *scaled])
+        steps = [entry.step for entry in splits[0]] if self.steps else []
+        content = ascii([classes, train, test, checksum(self._files), *scaled, *steps])
         return Own(
             label=dataset_label(self.path),
             checksum=hashlib.sha256(content.encode()).hexdigest(),
             sizes=(len(classes), len(train), len(test)),
             domains=tuple(self.domains) if self.domains[1:] else (),
             sites=len(self.sites),
+            steps=len(self.steps),
         )
 
     def _name(self, row: Row) -> str:
         name = unicodedata.normalize("NFC", os.path.relpath(row.path, self._root))
         return name if row.member is None else f"{name}#{row.member:08}"
+
+
+def _step(row: Row) -> float:
+    """pandas writes 1.0 for 1, in a column that is empty for the test images."""
+    with suppress(ValueError):
+        if math.isfinite(number := float(row.step)):
+            return number
+    raise UserError(f"{row.place}: the step is {row.step!r}. Write a number, such as 1 or 2024.")
 
 
 def _loader(row: Row) -> Callable[[], bytes]:

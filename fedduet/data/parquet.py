@@ -9,6 +9,8 @@ from typing import Any
 from fedduet.core.errors import UserError
 from fedduet.data.rows import SPLITS, Listing, Row, folded, split_in, tidy
 
+EXTRAS = ("split", "domain", "client", "step")
+
 
 def shards(path: Path) -> list[Path]:
     if path.is_dir():
@@ -50,7 +52,7 @@ def _rows(file: Path, split: str) -> Iterator[Row]:
     label = _column(file, schema.names, "label", "labels", "class", "fine_label")
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     names = about.get("info", {}).get("features", {}).get(label, {}).get("names")
-    extras = [name for name in ("split", "domain", "client") if name in schema.names]
+    extras = [name for name in EXTRAS if name in schema.names]
     member = 0
     for group in range(shard.num_row_groups):
         for i, cells in enumerate(shard.read_row_group(group, [label, *extras]).to_pylist()):
@@ -62,16 +64,14 @@ def _rows(file: Path, split: str) -> Iterator[Row]:
                         f"{place}: the label {value} is none of its {len(names)} names."
                     )
                 text = names[value]
-            named, domain, client = (
-                "" if cells.get(n) is None else tidy(str(cells[n]))
-                for n in ("split", "domain", "client")
+            named, domain, client, step = (
+                "" if cells.get(n) is None else tidy(str(cells[n])) for n in EXTRAS
             )
             if named and not split_in(named):
                 raise UserError(f"{place}: the split is {named!r}. Write train, val or test.")
             load = partial(_image, file, file.stat().st_mtime_ns, group, image, i, place)
-            yield Row(
-                file, place, tidy(text), split_in(named) or split, domain, client, member, load
-            )
+            in_split = split_in(named) or split
+            yield Row(file, place, tidy(text), in_split, domain, client, member, load, step)
             member += 1
 
 

@@ -47,6 +47,7 @@ class Row(NamedTuple):
     member: int | None = None
     """Its number, where the file holds many images."""
     load: Callable[[], bytes] | None = None
+    step: str = ""
 
 
 class Listing(NamedTuple):

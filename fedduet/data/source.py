@@ -60,6 +60,8 @@ class Entry(NamedTuple):
     part: int = 0
     site: int = -1
     """The client that holds it, if the dataset says so."""
+    step: int = -1
+    """When it arrives, likewise."""
 
 
 class Contents(NamedTuple):

@@ -34,6 +34,8 @@ class Store:
         if "images" in self.manifest:
             rows = FORMAT.read_arrays(self._index, "rows")["rows"]
             self._starts, self._ends = self._starts[rows], self._ends[rows]
+        self.steps: np.ndarray | None = None
+        """A run sets these to its scenario's. They then say which rows belong to a task."""
         images = images_file(manifest)
         with FORMAT.reading(images):
             self._bytes = np.memmap(images, np.uint8, "r", shape=(int(offsets[-1]),))
@@ -49,6 +51,11 @@ class Store:
     def sites(self) -> np.ndarray:
         """Each training image's client, in a dataset that names them."""
         return FORMAT.read_arrays(self._index, "sites")["sites"]
+
+    @property
+    def recorded_steps(self) -> np.ndarray:
+        """Each training image's step, in a dataset that names them."""
+        return FORMAT.read_arrays(self._index, "steps")["steps"]
 
     @property
     def cropped(self) -> bool:
@@ -78,6 +85,8 @@ class Store:
         return np.flatnonzero(np.isin(self.labels, classes) & (self.is_test == test))
 
     def task_rows(self, task: Task, *, test: bool) -> np.ndarray:
+        if self.steps is not None:
+            return np.flatnonzero((self.steps == task.index) & (self.is_test == test))
         rows = self.rows(task.classes, test=test)
         return rows[self.parts[rows] == task.index] if task.stream == "domain" else rows
 
@@ -145,6 +154,8 @@ def write_store(
     index = {"offsets": offsets, "labels": labels, "parts": parts, "is_test": is_test}
     names, sites = [entry.name for entry in entries], [entry.site for entry in entries]
     index |= {"sites": sites} if max(sites) >= 0 else {}
+    steps = [entry.step for entry in entries]
+    index |= {"steps": steps} if max(steps) >= 0 else {}
     _write_index(manifest, index | {"names": names}, facts | {"crc32": crc32, "white": white})
 
 

@@ -1,6 +1,7 @@
 """The one evaluator. It keeps raw counts, ranks and sums; every metric is derived later."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from fedduet.core.errors import Diverged
 from fedduet.core.seeds import derive
-from fedduet.data.partition import apportion
+from fedduet.data.splits import apportion
 from fedduet.data.stream import Classes, Task
 from fedduet.evaluation.tallies import Inspection, Retrieval, Scores
 from fedduet.federation.counts import Counts, Protocol
@@ -24,21 +25,30 @@ CHUNK = 50 * INFERENCE_BATCH
 
 
 def deal(
-    labels: np.ndarray, owners: np.ndarray, clients: int, protocol: Protocol, seed: int
+    labels: np.ndarray,
+    owners: np.ndarray,
+    clients: int,
+    protocol: Protocol,
+    seed: int,
+    present: Sequence[int] = (),
 ) -> np.ndarray:
-    """Which client scores which test image: bool [clients, rows]. Test rows have owner -1."""
+    """Which client scores which test image: bool [clients, rows]. Test rows have owner -1.
+
+    If some clients are `present`, the others get none.
+    """
     shares = np.zeros((clients, len(labels)), dtype=bool)
-    dealt = 0
+    takers, dealt = np.array(present or range(clients)), 0
     for label in np.unique(labels).tolist():
         of_class = labels == label
         rows = derive(seed, "deal", label).permutation(np.flatnonzero(of_class & (owners < 0)))
         if protocol == "full":
-            shares[:, rows] = True
+            shares[takers[:, None], rows] = True
         elif protocol == "matched":
-            trained = np.bincount(owners[of_class & (owners >= 0)], minlength=clients)
-            shares[apportion(len(rows), trained), rows] = True
+            trained = np.bincount(owners[of_class & (owners >= 0)], minlength=clients)[takers]
+            if trained.any():  # otherwise the class has not arrived yet
+                shares[takers[apportion(len(rows), trained)], rows] = True
         else:  # each class starts where the last stopped, so remainders favour no client
-            shares[(dealt + np.arange(len(rows))) % clients, rows] = True
+            shares[takers[(dealt + np.arange(len(rows))) % len(takers)], rows] = True
             dealt += len(rows)
     return shares
 
@@ -60,11 +70,16 @@ class Evaluator:
         about: About,
     ) -> None:
         self.images, self.seed, self.about = images, seed, about
-        self.shares = deal(images.store.labels, owners, clients, protocol, seed)
+        self._deal = partial(deal, images.store.labels, owners, clients, protocol, seed)
+        self.shares, self._first = self._deal(), 0
         self.personal = about.personal
         """Whether the latest scoring found that clients have models of their own."""
         self.counts = Counts()
         self.arrays: dict[str, np.ndarray] = {}
+
+    def deal_among(self, present: Sequence[int]) -> None:
+        """From now on, only these clients are scored."""
+        self.shares, self._first = self._deal(present), present[0]
 
     def score(self, task: Task, predictors: Predictors, final: bool = False) -> float:
         """Score all seen tasks after `task`, and return the pooled accuracy in per cent."""
@@ -137,7 +152,7 @@ class Evaluator:
         for classes, included in exams:
             left = included & shares.any(axis=0)
             if left.any() and not self.personal and task.stream != "task":
-                predict = predictors(0, classes)
+                predict = predictors(self._first, classes)
                 for places in _chunks(left):
                     if self._notice_personal(predict):
                         break

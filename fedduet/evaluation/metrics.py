@@ -1,7 +1,7 @@
 """Metrics as pure functions of what a run has kept. One that is undefined is NaN."""
 
 from collections.abc import Iterable, Mapping
-from math import nan
+from math import isnan, nan
 from statistics import fmean
 from typing import Literal
 
@@ -14,6 +14,7 @@ class Accuracy:
     """In per cent. `matrix[i][j]` is a_ij: the accuracy on task j after task i, for j ≤ i.
 
     A step's accuracy pools all seen test images, or is the unweighted mean over the seen tasks.
+    Where classes recur, task j has those that first arrived at step j. If none did, a_ij is NaN.
     """
 
     def __init__(self, counts: Iterable[Count], pooled: bool = True) -> None:
@@ -31,14 +32,20 @@ class Accuracy:
         return _mean(max(row[j] for row in before[j:]) - final[j] for j in range(len(before)))
 
     @property
+    def backward_transfer(self) -> float:
+        """The mean change on a task, from when it was learned to the end."""
+        *before, final = self.matrix
+        return _mean(final[j] - row[j] for j, row in enumerate(before))
+
+    @property
     def stability(self) -> float:
         """Eq. 8, as a mean over the steps that have earlier tasks."""
-        return _mean(fmean(row[:-1]) for row in self.matrix[1:])
+        return _mean(_mean(row[:-1]) for row in self.matrix[1:])
 
     @property
     def plasticity(self) -> float:
         """Eq. 9, as a mean over all steps."""
-        return fmean(row[-1] for row in self.matrix)
+        return _mean(row[-1] for row in self.matrix)
 
     def utility(self, zeta: float) -> float:
         """Eq. 10."""
@@ -93,5 +100,6 @@ def likeness(picture: np.ndarray, originals: np.ndarray, metric: str) -> float:
 
 
 def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
+    """Of those that are defined."""
+    listed = [value for value in values if not isnan(value)]
     return fmean(listed) if listed else nan

@@ -55,7 +55,7 @@ class Federation:
             self.server: State = self.method.start()
         self.clients: list[State] = [{} for _ in range(setup.clients)]
         self.order: Sequence[int] = range(setup.clients)
-        """The order in which clients work. No result depends on it."""
+        """The clients that have joined. No result depends on the order in which they work."""
         self.log: list[dict[str, Any]] = []
         self.peak_memory = self.added_memory = 0
         """In all, and what a typical client's work adds to the weights and data that are there."""
@@ -112,7 +112,7 @@ class Federation:
     def predictor(self, client: int, classes: Classes) -> ClientPredictor:
         """The client's classifier after a task, valid until the next one is made."""
         state, download = self.clients[client], self.deployed.__getitem__
-        return ClientPredictor(self.method, self.seed, client, state, download, classes)
+        return ClientPredictor(self.method, self.seed, client, state, download, classes, self.order)
 
     def preview(self, task: Task, client: int, classes: Classes) -> ClientPredictor:
         """The classifier that the client would get now. It is no traffic, and changes no state."""
@@ -123,7 +123,7 @@ class Federation:
                 return self.method.deploy(dict(self.server), turn)
 
         state = self.clients[client]
-        return ClientPredictor(self.method, self.seed, client, state, download, classes)
+        return ClientPredictor(self.method, self.seed, client, state, download, classes, self.order)
 
     def states(self) -> dict[str, State]:
         """All the tensors that later work depends on. That work leaves these copies as they are."""

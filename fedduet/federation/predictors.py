@@ -1,7 +1,7 @@
 """A method's predictor as the evaluator calls it: seeded, checked, and watched."""
 
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, cast
 
@@ -34,7 +34,7 @@ class WatchedState(UserDict[str, Tensor]):
 
 
 class ClientPredictor:
-    """One client's classifier. `download` gives what any of the clients predicts with."""
+    """One client's classifier. `download` gives what it and the `others` predict with."""
 
     def __init__(
         self,
@@ -44,11 +44,11 @@ class ClientPredictor:
         state: State,
         download: Callable[[int], Message],
         classes: Classes,
+        others: Iterable[int] = (),
     ) -> None:
         self._method, self._classes, self._state = method, classes, WatchedState(state)
         self._purpose, self._batches = (seed, "predictor", client, len(classes)), 0
         message = download(client)
-        others = range(method.setup.clients)
         self._downloads_differ = cache(
             lambda: not all(same_entries(message, download(other)) for other in others)
         )

@@ -12,6 +12,7 @@ from pydantic import PlainSerializer, PlainValidator
 from fedduet.core.errors import Damaged
 from fedduet.core.files import Format, sha256, write_text
 from fedduet.core.values import Value
+from fedduet.data.schedules import step_count
 from fedduet.federation.counts import Count as Count
 from fedduet.federation.counts import Counts
 
@@ -90,16 +91,22 @@ class Record(Value):
             raise ValueError(f"it lacks the counts of some of its {clients} clients")
         totals = np.zeros((steps, steps, clients), np.int64)
         totals[step, task, client] = total
-        first_scored = totals[task, task, client]
-        if not (totals.sum(axis=2).diagonal().all() and (total == first_scored).all()):
+        if self.run["partition"].get("schedule", "together") == "together":
+            is_steady = totals.sum(axis=2).diagonal().all()
+            is_steady &= (total == totals[task, task, client]).all()
+        else:  # a step may bring no new class, and clients that join take over test images
+            images = totals.max(axis=2) if self.run["evaluation"] == "full" else totals.sum(axis=2)
+            is_steady = images[0, 0] and (images[step, task] == images[task, task]).all()
+        if not is_steady:
             raise ValueError("a task's test images differ from step to step")
 
     def _check_against_run(self) -> None:
         split, steps = self.run["partition"], len(self.data["classes_seen"])
-        planned = self.run.get("stop_after_task") or split["tasks"]
+        whole = step_count(split.get("schedule", "together"), split["tasks"])
+        planned = self.run.get("stop_after_task") or whole
         if steps != planned:
             raise ValueError(f"it has {steps} tasks, and its run has {planned}")
-        if self.data["stream"] == "class" and steps == split["tasks"]:
+        if self.data["stream"] == "class" and steps == whole:
             step, *_, total = self.counts.array.T
             scorers = split["clients"] if self.run.get("evaluation") == "full" else 1
             if total[step == steps - 1].sum() != scorers * self.data["n_test"]:

@@ -126,7 +126,9 @@ class FedAvg(Method[S]):
     def candidates(self, task: Task) -> Classes:
         """The classes in the cross-entropy, with the task's own first."""
         grows = self.settings.head == "linear" and self.settings.loss_on == "seen"
-        return task.classes + task.earlier if grows and task.stream == "class" else task.classes
+        if grows and task.stream == "class":
+            return tuple(dict.fromkeys(task.classes + task.earlier))
+        return task.classes
 
     def start(self) -> State:
         return under("model", snapshot(self.model))

@@ -46,6 +46,7 @@ def describe(section: Section, cells: pd.DataFrame, results: Results) -> Caption
         "first": first,
         "records": records,
         "jobs": jobs,
+        "by_size": {(r.run["data"]["name"], r.data["n_train"]): r for r in records}.values(),
         "backbones": list({getattr(job.weights, "whole", job.weights).key for job in jobs}),
         "students": [job.weights for job in jobs if isinstance(job.weights, Student)],
         "imported": sum(run.imported for run in runs),

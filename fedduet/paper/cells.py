@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedduet.core.job import Job
-from fedduet.data.jobs import SITES, concentration
+from fedduet.data.jobs import SITES, class_count, concentration
 from fedduet.paper.measures import METRICS
 from fedduet.paper.request import Cell, Key, Lookup
 from fedduet.paper.targets import READINGS, REFERENCES, RIVALS, Arm, Part
@@ -31,10 +31,10 @@ def grid(plan: Plan, part: Part) -> list[tuple[str, str, int]]:
     """The part's datasets, partitions and numbers of tasks under this configuration."""
     cells: list[tuple[str, str, int]] = []
     for dataset in plan.datasets(part.datasets):
-        partitions, parts = plan.choices("partitions", part.partitions), plan.source(dataset).parts
+        partitions, fixed = plan.choices("partitions", part.partitions), plan.fixed_tasks(dataset)
         if plan.sites(dataset) and not (part.clients or plan.given.get("partitions")):
             partitions = [SITES]
-        tasks = [len(parts)] if parts else plan.choices("tasks", part.tasks)
+        tasks = [fixed] if fixed else plan.choices("tasks", part.tasks)
         cells += product([dataset], partitions, tasks)
     return cells
 
@@ -88,7 +88,8 @@ def _as_printed(key: Key, dataset: str) -> Key:
 
 
 def _is_reference(plan: Plan, arm: Arm) -> bool:
-    return plan.methods.declaration(arm.row.partition(":")[0]).about.reference
+    about = plan.methods.declaration(arm.row.partition(":")[0]).about
+    return about.reference or plan.methods.is_joint(arm.row)
 
 
 def _run_cells(base: Plan, part: Part) -> Iterator[Cell]:
@@ -112,7 +113,7 @@ def _run_cells(base: Plan, part: Part) -> Iterator[Cell]:
         place = {
             "dataset": plan.source(dataset).label,
             "partition": "" if "partitions" in arm.keys else _partition_label(partition),
-            "tasks": f"T={tasks}",
+            "tasks": "" if "tasks" in arm.keys else f"T={tasks}",
             "arm": arm.label,
             "across": arm.across,
         }
@@ -226,6 +227,8 @@ def _seeds(plan: Plan, part: Part) -> list[int]:
 
 
 def _partition_label(scheme: str) -> str:
+    if count := class_count(scheme):
+        return f"{count} class{'es' if count > 1 else ''} a client"
     if (beta := concentration(scheme)) is None:
         return "Own sites" if scheme == SITES else "IID"
     return f"Non-IID (β={beta:g})"

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
-from fedduet.evaluation.metrics import Accuracy, likeness, recall, similarities
+from fedduet.evaluation.metrics import Accuracy, accuracy_by, likeness, recall, similarities
 from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
 from fedduet.runs.jobs import Run
 
@@ -119,6 +119,14 @@ def _memory(run: Stored, _: None) -> float:
     return run.record.memory.get("added_bytes", run.record.memory["peak_bytes"]) / 2**20
 
 
+def _stored(run: Stored, _: None) -> float:
+    return run.record.memory.get("stored_bytes", nan) / 1e6
+
+
+def _worst_client(run: Stored, _: None) -> float:
+    return float(np.nanmin(accuracy_by(run.record.counts, "client")[-1]))
+
+
 METRICS = {
     "avg_acc": Metric("Avg", lambda run, _: fmean(run.accuracy.steps)),
     "last_acc": Metric("Last", lambda run, _: run.accuracy.steps[-1]),
@@ -126,11 +134,14 @@ METRICS = {
     "acc": Metric("Accuracy", lambda run, task: run.accuracy.steps[task]),  # Table 8's name for it
     "final_acc": Metric("Accuracy", lambda run, task: run.accuracy.matrix[-1][task]),
     "forgetting": Metric("Forgetting", lambda run, _: run.accuracy.forgetting, better=-1),
+    "backward_transfer": Metric("BWT", lambda run, _: run.accuracy.backward_transfer),
+    "worst_client": Metric("Worst client", _worst_client),
     "stability": Metric("Stability", lambda run, _: run.accuracy.stability),
     "plasticity": Metric("Plasticity", lambda run, _: run.accuracy.plasticity),
     "utility": Metric("Utility", lambda run, zeta: run.accuracy.utility(zeta)),
     "retained_acc": Metric("Retained", _retained),
     "traffic_mb": Metric("Traffic (MB)", _traffic, better=-1),
+    "stored_mb": Metric("Stored (MB)", _stored, better=-1),
     "memory_mib": Metric("Memory (MiB)", _memory, better=-1),
     **{f"i2t_r{k}": _recall("image_to_text", k, "Image to text") for k in (1, 5, 10)},
     **{f"t2i_r{k}": _recall("text_to_image", k, "Text to image") for k in (1, 5, 10)},

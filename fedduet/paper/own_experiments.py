@@ -13,10 +13,14 @@ from fedduet.pipeline.plan import Plan
 TAKEN = r"all|report|paper|tuned|partial|comparison|claims|benchmark|(table|figure)\d.*"
 METRICS = (
     "avg_acc", "last_acc", "forgetting", "stability", "plasticity", "traffic_mb", "memory_mib",
-    "retained_acc", "alignment", "i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10",
+    "backward_transfer", "worst_client", "stored_mb", "retained_acc",
+    "alignment", "i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10",
 )  # fmt: skip
 """Those that give one number for a run. Task-incremental runs have those before `alignment`."""
-KEYS = {"methods", "datasets", "partitions", "tasks", "seeds", "validation"}
+KEYS = {
+    "methods", "datasets", "partitions", "tasks", "seeds", "validation", "schedule", "clients",
+    "evaluation",
+}  # fmt: skip
 MOST_ROWS = 1000
 
 
@@ -40,22 +44,35 @@ def _declare(plan: Plan, name: str) -> tuple[Plan, Target]:
     datasets = one_stream(varied, listed=bool(experiment.datasets))
     stream = varied.source(datasets[0]).stream
     known = METRICS[: METRICS.index("alignment")] if stream == "task" else METRICS
-    if wrong := [metric for metric in experiment.metrics if metric not in known]:
+    metrics, drawing = list(experiment.metrics), "lines" if experiment.plot else ""
+    if experiment.plot in METRICS and experiment.plot not in experiment.sweep:
+        metrics, drawing = list(dict.fromkeys([experiment.plot, *metrics])), "points"
+        if not metrics[1:]:
+            raise UserError(f"it plots {experiment.plot} against itself. List another metric.")
+    if wrong := [metric for metric in metrics if metric not in known]:
         raise UserError(unknown("metric", wrong[0], known))
+    if "worst_client" in metrics and varied.config.evaluation == "dealt":
+        raise UserError(
+            "worst_client needs `evaluation: full` or `matched`. Under `dealt`, a client is "
+            "scored on a small random share of the test images."
+        )
     rows = list(arms(varied, experiment.methods, experiment.sweep))
     _check_axes(experiment, set(rows[0].keys), stream)
     _check_unseen(varied, experiment, datasets)
     if experiment.caption and experiment.caption_latex:
         raise UserError("it has both caption and caption_latex. Keep one.")
 
-    grouped = any(re.search(r"_r\d", metric) for metric in experiment.metrics)
+    grouped = any(re.search(r"_r\d", metric) for metric in metrics)
     columns: list[Axis] = ["group", "metric"] if grouped else ["metric"]
+    if experiment.columns:
+        columns.insert(0, "across")
+        rows = [_in_column(plan, arm, experiment.columns) for arm in rows]
+    elif drawing == "lines":
+        rows = [_on_line(plan, arm, str(experiment.plot)) for arm in rows]
     part = Part(
         name,
-        tuple(experiment.metrics),
-        arms=tuple(
-            _on_line(plan, arm, experiment.plot) if experiment.plot else arm for arm in rows
-        ),
+        tuple(metrics),
+        arms=tuple(rows),
         datasets=datasets,
         columns=tuple(columns) if "partitions" in rows[0].keys else ("partition", *columns),
         spread=True,
@@ -64,7 +81,6 @@ def _declare(plan: Plan, name: str) -> tuple[Plan, Target]:
         unseen=experiment.retained_on,
     )
     caption = experiment.caption_latex or experiment.caption or f"The experiment {name}."
-    drawing = "lines" if experiment.plot else ""
     return varied, Target(caption, (part,), drawing, latex=bool(experiment.caption_latex))
 
 
@@ -77,8 +93,17 @@ def one_stream(plan: Plan, listed: bool) -> tuple[str, ...]:
 
 
 def _check_axes(experiment: Experiment, axes: set[str], stream: str) -> None:
-    if experiment.plot and experiment.plot not in experiment.sweep:
-        raise UserError(f"plot: {unknown('swept name', experiment.plot, experiment.sweep)}")
+    if experiment.plot and experiment.plot not in (plottable := [*experiment.sweep, *METRICS]):
+        raise UserError(f"plot: {unknown('swept name or metric', experiment.plot, plottable)}")
+    if experiment.columns and experiment.columns not in experiment.sweep:
+        raise UserError(f"columns: {unknown('swept name', experiment.columns, experiment.sweep)}")
+    if experiment.columns and experiment.plot:
+        raise UserError("it has both plot and columns. Keep one.")
+    for key in ("tasks", "schedule", "clients"):
+        if key in axes and getattr(experiment, key):
+            raise UserError(f"it both sweeps and sets {key}. Keep one.")
+    if "tasks" in axes and stream != "class":
+        raise UserError(f"a {stream}-incremental stream has a fixed number of tasks.")
     if "partitions" in axes and experiment.partitions:
         raise UserError("it sweeps β and lists partitions. Keep one.")
     if "class_order" in axes and experiment.class_orders:
@@ -88,7 +113,7 @@ def _check_axes(experiment: Experiment, axes: set[str], stream: str) -> None:
 
 
 def _check_unseen(plan: Plan, experiment: Experiment, datasets: tuple[str, ...]) -> None:
-    if bool(experiment.retained_on) != ("retained_acc" in experiment.metrics):
+    if bool(experiment.retained_on) != ("retained_acc" in [*experiment.metrics, experiment.plot]):
         raise UserError("the metric retained_acc and the key retained_on go together.")
     if experiment.retained_on:
         other = plan.varied({"datasets": [experiment.retained_on]})
@@ -103,3 +128,7 @@ def _on_line(plan: Plan, arm: Arm, x: str) -> Arm:
     """Arms that differ only along the x axis share a label."""
     others = (f"{name}={value}" for name, value in arm.point.items() if name != x)
     return replace(arm, label=", ".join([plan.methods.label(arm.row), *others]), across=x)
+
+
+def _in_column(plan: Plan, arm: Arm, name: str) -> Arm:
+    return replace(_on_line(plan, arm, name), across=f"{name}={arm.point[name]}")

@@ -94,6 +94,8 @@ def _partitions(runs: list[Stored]) -> dict[str, str]:
         name = (
             f"{run.record.data['label']}, {split.scheme}, T={split.tasks}, {split.clients} clients"
         )
+        if split.schedule != "together":
+            name += f", {split.schedule}"
         splits[name][split.seed] = run
     return {name: _embedded(draw_partition(by_seed)) for name, by_seed in sorted(splits.items())}
 

@@ -16,7 +16,7 @@ COLUMNS = (
     "seconds", "trained_parameters", "scored_on", "n_train", "n_test", "tasks_learned",
     "class_order", "initial_classes", "template", "evaluation", "diverged", "key", "code", "date",
     "device", "precision", "imported", "path", "variant", "stopped_after", "sample", "official",
-    "retained_on", "protocol",
+    "retained_on", "protocol", "schedule",
 )  # fmt: skip
 
 
@@ -60,6 +60,7 @@ def _row(stored: Stored) -> dict[str, Any]:
         **{name: used[name] for name in ("device", "precision")},
         "dataset": run["data"]["name"],
         "partition": split["scheme"],
+        "schedule": split.get("schedule", "together"),
         "backbone": backbone,
         "seconds": sum(record.seconds.values()),
         "trained_parameters": record.memory.get("trained_parameters"),

@@ -17,7 +17,7 @@ from fedduet.pipeline.plan import Plan
 PAPER_KEYS = (
     "backbone", "train_per_class", "test_per_class", "validation", "clients", "rounds",
     "participation", "random_crop", "optimisers", "evaluation", "template", "class_order",
-    "initial_classes",
+    "initial_classes", "schedule",
 )  # fmt: skip
 """A result whose configuration differs from the paper preset in one of these is not comparable."""
 

@@ -9,7 +9,9 @@ from fedduet.paper.targets import Arm
 from fedduet.pipeline.plan import COMMON, Plan
 
 BETA = ("beta", "β")
-AXES = ("clients", "backbone", "template", "class_order", *BETA)
+AXES = (
+    "clients", "backbone", "template", "class_order", "schedule", "tasks", "train_per_class", *BETA
+)  # fmt: skip
 """Keys of the configuration. Those in COMMON are axes too, and reach a method as its setting."""
 
 
@@ -34,4 +36,4 @@ def arms(plan: Plan, methods: Sequence[str], sweep: Mapping[str, Sequence[Any]])
 def _key(axis: str, value: Any) -> tuple[str, Any]:
     if axis in BETA:
         return "partitions", ["iid" if str(value).lower() == "iid" else f"beta{value}"]
-    return axis, value
+    return axis, [value] if axis == "tasks" else value

@@ -17,14 +17,13 @@ from fedduet.core.files import user_path
 from fedduet.core.job import Job, with_inputs
 from fedduet.core.names import slug
 from fedduet.core.source_code import ROOT, submodules
-from fedduet.data.jobs import SITES, Data, Own, Partition, Sizes, concentration
+from fedduet.data.jobs import Data, Own, Sizes
 from fedduet.data.listing import FILES
 from fedduet.data.rows import dataset_label
 from fedduet.data.source import PACKAGE, Source, source, source_of
-from fedduet.data.stream import class_incremental, reordered
 from fedduet.evaluation.jobs import Inversion
 from fedduet.federation.settings import MethodSettings
-from fedduet.pipeline import revisions
+from fedduet.pipeline import revisions, scenarios
 from fedduet.pipeline.local_files import LocalFiles, link_store
 from fedduet.plugins.own_methods import method_file
 from fedduet.plugins.registry import FULL_TUNING, PEFT, Methods
@@ -129,6 +128,11 @@ class Plan:
         """The number of clients that an own dataset names, or else 0."""
         return self._own[dataset][1].sites if dataset in self._own else 0
 
+    def fixed_tasks(self, dataset: str) -> int:
+        """The number of a dataset's domains, members or recorded steps, or else 0."""
+        steps = self._own[dataset][1].steps if dataset in self._own else 0
+        return steps or len(self.source(dataset).parts)
+
     def choices(self, key: str, usual: Sequence[T]) -> Sequence[T]:
         """A target's partitions or tasks. The user's list replaces them; a preset's narrows."""
         listed = getattr(self.config, key)
@@ -139,10 +143,9 @@ class Plan:
     def settings(self, row: str, swept: Mapping[str, Any] | None = None) -> MethodSettings:
         """The settings of METHOD or METHOD:VARIANT. Later layers win."""
         method, _, variant = row.partition(":")
-        declaration = self.methods.declaration(method)
-        about, kind = declaration.about, declaration.settings
-        if variant and variant not in about.variants:
-            raise UserError(unknown(f"variant of {method}", variant, about.variants))
+        kind, variants = self.methods.declaration(method).settings, self.methods.variants(method)
+        if variant and variant not in variants:
+            raise UserError(unknown(f"variant of {method}", variant, variants))
         papers = self.config.optimisers == "paper" and method in FULL_TUNING + PEFT
         common = {name: getattr(self.config, name) for name in COMMON if name in kind.model_fields}
         layers = {
@@ -151,7 +154,7 @@ class Plan:
             **self._preset_settings.get(method, {}),
             **{name: value for name, value in common.items() if name in self.given},
             **self.config.settings.get(method, {}),
-            **about.variants.get(variant, {}),
+            **variants.get(variant, {}),
             **(self._preset_settings.get(row, {}) if variant else {}),
             **self.config.settings.get(row, {}),
             **(swept or {}),
@@ -167,7 +170,7 @@ class Plan:
         """The row's settings that the preset or the user has set, with the values in force."""
         method = row.partition(":")[0]
         names = {**self._preset_settings.get(method, {}), **self.config.settings.get(method, {})}
-        variant = self.methods.declaration(method).about.variants.get(row.partition(":")[2], {})
+        variant = self.methods.variants(method).get(row.partition(":")[2], {})
         names = {name: value for name, value in names.items() if name not in variant}
         names |= self._preset_settings.get(row, {}) | self.config.settings.get(row, {})
         values = self.settings(row).model_dump(mode="json")
@@ -226,18 +229,11 @@ class Plan:
         trial: bool = False,
         unseen: str | None = None,
     ) -> Run:
-        config, data, origin = self.config, self.data(dataset), self.source(dataset)
+        config, data = self.config, self.data(dataset)
         weights, authors = self._weights(compression, data), config.protocol == "authors"
         method, settings = row.partition(":")[0], self.settings(row, swept)
-        declaration, stream = self.methods.declaration(method), {}
+        declaration = self.methods.declaration(method)
         about = declaration.about
-        if origin.stream == "class":
-            stream = {"class_order": config.class_order, "initial_classes": config.initial_classes}
-        if origin.class_order:  # a wrong order or too many tasks are refused now
-            order = reordered(origin.class_order, config.class_order)
-            class_incremental(order, tasks, config.initial_classes)
-        if origin.parts and tasks > len(origin.parts):
-            raise UserError(f"tasks: {dataset} has {len(origin.parts)} tasks, not {tasks}.")
         apart = [*row.split(":")[1:], *(f"{name}={value}" for name, value in (swept or {}).items())]
         if compression:
             apart.append(compression)
@@ -245,12 +241,8 @@ class Plan:
             apart.append("first task")
         if clients:
             apart.append(f"clients={clients}")
-        clients = self.sites(dataset) if partition == SITES else clients or config.clients
-        if not clients:
-            raise UserError(f"partitions: {SITES} needs a client column, and {dataset} has none.")
-        split = {"scheme": partition, "tasks": tasks, "clients": clients, "seed": seed}
-        if authors and concentration(partition):
-            split["capped"] = True
+        is_joint = self.methods.is_joint(row)
+        split = scenarios.planned(config, data, partition, tasks, seed, clients, is_joint)
         precision = self._precision()
         features = Features(
             data=data,
@@ -273,7 +265,7 @@ class Plan:
             method=method,
             settings=settings.model_dump(mode="json"),
             data=data,
-            partition=validated(Partition, {"data": data, **split, **stream}, "run"),
+            partition=split,
             weights=weights,
             features=features if about.features else None,
             anchors=anchors,
@@ -281,7 +273,7 @@ class Plan:
             protocol=config.protocol,
             template=template if about.template else (),
             files={name: self._declared_file(method, name) for name in about.files},
-            **self._stop(settings, tasks, first_task_only),
+            **self._stop(settings, split.steps, first_task_only),
             user_code=dict(self.methods.user_code(method)),
             traits=tuple(flag for flag in TRAITS if vars(about)[flag]),
             trial=trial,
@@ -321,7 +313,7 @@ class Plan:
 
     def _finished_or_longer(self, run: Run) -> Run:
         """`run`, unless only a longer one has finished. That one has the same first task."""
-        for stop in [*range(1, run.partition.tasks), None]:
+        for stop in [*range(1, run.partition.steps), None]:
             longer = run.replaced(stop_after_task=stop)
             if longer.output(self.results).exists():
                 return longer
@@ -367,8 +359,8 @@ class Plan:
             name = f"own_{name}"
         if name in self._own:
             raise UserError(f"datasets: {self._own[name][0]} and {path} have one name. Rename one.")
-        if max(own.sites, len(own.domains)) > 1000:
-            raise UserError(f"datasets: {path} has more than 1,000 clients or domains.")
+        if max(own.sites, len(own.domains), own.steps) > 1000:
+            raise UserError(f"datasets: {path} has more than 1,000 clients or domains, or steps.")
         self._own[name] = path, own
         return name
 

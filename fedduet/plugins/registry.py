@@ -1,12 +1,14 @@
 """The methods of one configuration: every public module of `fedduet.methods`, and the user's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fedduet.core.errors import UserError, unknown
 from fedduet.core.identity import UserCode
 from fedduet.core.source_code import METHODS, submodules
+from fedduet.data.schedules import JOINT
 from fedduet.plugins.declarations import Declaration, declared
 from fedduet.plugins.own_methods import method_files, read_user_code
 
@@ -36,6 +38,15 @@ class Methods:
             everything = {name: self.user_code(name) for name in self.names}
             self._declared[method] = declared(method, self.user_code(method), everything)
         return self._declared[method]
+
+    def variants(self, method: str) -> dict[str, Mapping[str, Any]]:
+        """The settings of each. `joint` has none, since it changes the scenario."""
+        return {JOINT: {}, **self.declaration(method).about.variants}
+
+    def is_joint(self, row: str) -> bool:
+        """A method's own variant of that name is an ordinary one."""
+        method, _, variant = row.partition(":")
+        return variant == JOINT and JOINT not in self.declaration(method).about.variants
 
     def label(self, row: str) -> str:
         """Of METHOD or METHOD:VARIANT in tables. A user's label that is taken gets its name."""

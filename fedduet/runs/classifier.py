@@ -1,8 +1,10 @@
 """Applying a saved client's model to image files."""
 
+import json
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +17,17 @@ from fedduet.backbone.device import choose_device
 from fedduet.backbone.features import write_features
 from fedduet.backbone.jobs import CONFIG
 from fedduet.core.errors import UserError
+from fedduet.core.seeds import derive
 from fedduet.core.source_code import METHODS
 from fedduet.data.depth import white_level
-from fedduet.data.source import PHOTO_SIDE, Entry
+from fedduet.data.source import PHOTO_SIDE, Entry, png
 from fedduet.data.store import Store, write_store
-from fedduet.federation.examples import INFERENCE_BATCH, Examples, Images
+from fedduet.federation.examples import INFERENCE_BATCH, Batch, Examples, Images
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
 from fedduet.plugins.own_methods import import_method
 from fedduet.plugins.registry import Methods
+from fedduet.runs import plain_clip
 from fedduet.runs.old_models import migrate
 from fedduet.runs.saved import BACKBONE, SavedClient
 
@@ -57,15 +61,35 @@ class Classifier:
         federation = Federation(module.METHOD, settings, setup, facts["seed"])
         federation.clients[0], federation.deployed[0] = saved.state, saved.message
         self._predict = federation.predictor(0, tuple(facts["seen"]))
+        self._method, self._config = federation.method, json.loads((folder / CONFIG).read_bytes())
         self.classes: list[str] = [facts["classes"][number] for number in facts["seen"]]
 
     def predict(self, paths: Iterable[Path | str]) -> list[Guess]:
         """The files are prepared exactly as an own dataset's are."""
         if not (files := [Path(path).expanduser() for path in paths]):
             return []
+        with self._batches([Entry(str(file), 0, file.read_bytes) for file in files]) as batches:
+            best = [self._predict(batch).logits.softmax(dim=1).max(dim=1) for batch in batches]
+        pairs = (p for maxima in best for p in zip(*(x.tolist() for x in maxima), strict=True))
+        return [Guess(f, self.classes[i], p) for f, (p, i) in zip(files, pairs, strict=True)]
+
+    def to_open_clip(self, folder: Path | str) -> None:
+        """Write the trained towers for `open_clip.create_model("local-dir:FOLDER")`.
+
+        It is refused unless that model gives the same logits as this one, on a few random images.
+        """
+        noise = derive("probe").integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
+        probes = [Entry("probe", 0, partial(png, pixels)) for pixels in noise]
+        with self._batches(probes) as batches:
+            batch = next(batches)
+            found = batch.pixels, self._predict(batch).logits
+        target = Path(folder).expanduser()
+        plain_clip.write(target, self._method, self.classes, self._config, *found)
+
+    @contextmanager
+    def _batches(self, entries: list[Entry]) -> Iterator[Iterator[Batch]]:
         with tempfile.TemporaryDirectory() as folder:
             manifest, features = Path(folder, "manifest.json"), Path(folder, "features.json")
-            entries = [Entry(str(file), 0, file.read_bytes) for file in files]
             contents = ((entry.name, entry.load()) for entry in entries)
             white = self._white or white_level(contents, "its values to a range such as 0 to 1")
             how: dict[str, Any] = {"side": PHOTO_SIDE, "upright": True, "white": white}
@@ -73,7 +97,4 @@ class Classifier:
             images = Images(Store(manifest), self._backbone, partial(read_features, features))
             if self._features:
                 write_features(features, images.store, self._backbone)
-            batches = Examples(images, np.arange(len(files))).batches(INFERENCE_BATCH)
-            best = [self._predict(batch).logits.softmax(dim=1).max(dim=1) for batch in batches]
-        pairs = (p for maxima in best for p in zip(*(x.tolist() for x in maxima), strict=True))
-        return [Guess(f, self.classes[i], p) for f, (p, i) in zip(files, pairs, strict=True)]
+            yield Examples(images, np.arange(len(entries))).batches(INFERENCE_BATCH)

@@ -74,8 +74,8 @@ class Run(OnTowers):
 
     @property
     def steps(self) -> int:
-        """The tasks that it learns."""
-        return self.stop_after_task or self.partition.tasks
+        """The steps after which it is scored."""
+        return self.stop_after_task or self.partition.steps
 
     @property
     def underscores(self) -> bool:

@@ -95,7 +95,7 @@ class Tracker:
             with self._guarded(name):
                 board.close()
 
-    def after_round(self, task: Task, round_: int) -> None:
+    def after_round(self, task: Task, round_: int, scored: Task) -> None:
         if not self._names:
             return
         federation, noted = self._federation, defaultdict(list)
@@ -108,7 +108,7 @@ class Tracker:
         try:
             if self._previews:
                 preview = partial(federation.preview, task)
-                values["accuracy/sample"] = self._evaluator.sample(task, preview, SAMPLE)
+                values["accuracy/sample"] = self._evaluator.sample(scored, preview, SAMPLE)
         except Exception as error:  # some methods can predict only when a task has closed
             log.warning("There is no accuracy by round to track: %r", error)
             self._previews = False

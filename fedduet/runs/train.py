@@ -22,13 +22,14 @@ from fedduet.core.compute import AUTO, Compute
 from fedduet.core.errors import Diverged, UserError
 from fedduet.core.files import locked, sha256
 from fedduet.data.jobs import Data
-from fedduet.data.partition import read_owners, stream_of
+from fedduet.data.partition import read_scenario
 from fedduet.data.store import Store
 from fedduet.data.stream import Task
 from fedduet.evaluation.evaluator import Evaluator
 from fedduet.evaluation.retention import retained
 from fedduet.federation.counts import Counts
 from fedduet.federation.examples import Images
+from fedduet.federation.link import size
 from fedduet.federation.loop import Federation
 from fedduet.federation.method import Setup
 from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
@@ -126,14 +127,16 @@ class Training:
         )
         store = self.images.store
         anchors = torch.tensor(read_anchors(job.anchors.output(results))) if job.anchors else None
-        self.tasks = stream_of(split, store)[: job.steps]
-        self.owners = read_owners(split.output(results))
+        self.scenario = scenario = read_scenario(split, store, results)
+        store.steps = scenario.steps
+        self.tasks, self.owners = scenario.learned[: job.steps], scenario.owners
+        self._scored = scenario.scored[: job.steps]
 
         setup = Setup(
             backbone,
             store.classes,
             split.clients,
-            split.tasks,
+            len(scenario.learned),
             anchors,
             store.manifest["stream"],
             job.template,
@@ -184,7 +187,8 @@ class Training:
     def forfeit(self, reason: str) -> None:
         """End a trial that has diverged."""
         log.warning("%s: this trial is lost: %s", self.job.name, reason)
-        self.evaluator.forfeit(self.tasks)
+        self.evaluator.deal_among(range(self.job.partition.clients))
+        self.evaluator.forfeit(self._scored)
         self._outcome["diverged"] = reason
 
     def learn(self, task: Task, rounds_done: int) -> None:
@@ -193,6 +197,11 @@ class Training:
         is_last = task is self.tasks[-1]
         stop = self.job.stop_after_round if is_last else None
         rounds = federation.method.rounds
+        # Joint training learns one task, and is then scored as if after each of the stream's.
+        exams = self._scored[task.index :] if is_last else [task]
+        if self.scenario.joined.any():
+            federation.order = np.flatnonzero(self.scenario.joined <= task.index).tolist()
+            evaluator.deal_among(federation.order)
 
         def after_client(share: float) -> None:
             if (
@@ -214,12 +223,13 @@ class Training:
                 self.stops.save(checkpoint)
             self.checkpointer.offer(checkpoint)
             self._report(task, rounds_done, f"round {rounds_done} of {rounds}")
-            self._track(self._tracker.after_round, task, round_)
+            self._track(self._tracker.after_round, task, round_, exams[-1])
 
         shards = federation.shards(task, self.images, self.owners)
         federation.learn(task, shards, after_round, rounds_done, stop, after_client)
         self._spent("training")
-        accuracy = evaluator.score(task, federation.predictor, final=is_last)
+        for exam in exams:
+            accuracy = evaluator.score(exam, federation.predictor, final=exam is self._scored[-1])
         self._spent("evaluation")
         if not is_last:  # the last downloads are in no checkpoint, and may be saved
             self.checkpointer.offer(self._checkpoint(task.index + 1, 0))
@@ -244,9 +254,7 @@ class Training:
 
     def write(self, path: Path) -> None:
         store, federation = self.images.store, self.federation
-        held = np.zeros((len(federation.clients), len(store.classes)), dtype=np.int32)
-        np.add.at(held, (self.owners[~store.is_test], store.labels[~store.is_test]), 1)
-        arrays = self.evaluator.arrays | {"partition": held[:, list(self.tasks[-1].seen)]}
+        arrays = self.evaluator.arrays | self._holdings()
         FORMAT.write_arrays(path.with_name(ARRAYS), arrays)
         path.with_name(IMPORTED).unlink(missing_ok=True)
         record = Record(
@@ -255,7 +263,7 @@ class Training:
             data={
                 **{name: store.manifest[name] for name in DATA_FACTS},
                 "source": store.manifest.get("source"),
-                "classes_seen": [len(task.seen) for task in self.tasks],
+                "classes_seen": [len(task.seen) for task in self._scored],
                 "personal": self.evaluator.personal,
                 **self._outcome,
             },
@@ -265,6 +273,7 @@ class Training:
             memory={
                 "added_bytes": federation.added_memory,
                 "peak_bytes": federation.peak_memory,
+                "stored_bytes": max(map(size, federation.clients)),
                 "kind": "cuda allocator" if federation.device.type == "cuda" else "resident",
                 "trained_parameters": self.trained_parameters,
             },
@@ -278,6 +287,18 @@ class Training:
         )
         record.write(self._spare)
         record.write(path)
+
+    def _holdings(self) -> dict[str, np.ndarray]:
+        """Training images by client and class, and under a schedule by step too."""
+        store, split, steps = self.images.store, self.job.partition, self.scenario.steps
+        trained, seen = ~store.is_test, list(self._scored[-1].seen)
+        held = np.zeros((split.steps, split.clients, len(store.classes)), dtype=np.int32)
+        when = 0 if steps is None else steps[trained]
+        np.add.at(held, (when, self.owners[trained], store.labels[trained]), 1)
+        arrays = {"partition": held.sum(axis=0, dtype=np.int32)[:, seen]}
+        if steps is not None:
+            arrays["schedule"] = held[: len(self.tasks), :, seen]
+        return arrays
 
     def _checkpoint(self, task: int, rounds: int) -> Checkpoint:
         facts = self.federation.facts() | {

@@ -10,7 +10,7 @@ import torch
 from fedduet.backbone.cache import read_features
 from fedduet.backbone.features import write_features
 from fedduet.core.errors import UserError
-from fedduet.data.partition import capped_split, split
+from fedduet.data.splits import capped_split, split
 from fedduet.federation.examples import Examples, Images
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fedduet.check.world import TASKS
-from fedduet.data.partition import read_owners, split
+from fedduet.data.partition import read_owners
+from fedduet.data.splits import split
 from fedduet.data.store import Store
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan

@@ -6,7 +6,7 @@ from scipy.stats import norm
 from sklearn.linear_model import Ridge
 
 from fedduet.check.world import tiny_model
-from fedduet.data.partition import split
+from fedduet.data.splits import split
 from fedduet.federation.examples import Examples
 from fedduet.methods._privacy import gaussian_sigma
 from fedduet.methods._triangle import pack, unpack

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 
 from fedduet.check.world import changed
-from fedduet.data.partition import split
+from fedduet.data.splits import split
 from fedduet.data.stream import class_incremental
 from fedduet.federation.state import within
 from fedduet.methods.fed_ridge import cross_validate

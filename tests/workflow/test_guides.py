@@ -117,3 +117,15 @@ def test_the_tutorial(tmp_path, tiny_folder, pdflatex):
     subprocess.run([*pdflatex, "results/main.tex"], cwd=tmp_path, check=True)
     assert (tmp_path / "results/clients.pdf").exists()
     assert "Imported runs: 3 of 3" in (tmp_path / TABLE).read_text()
+
+
+def test_scenarios(project):
+    with (project / "config.yaml").open("a") as file:
+        file.write("settings: {moafcl: {gate_epochs: 1}}\n")
+    follow(project, "scenarios.md", {"tasks: 10": "tasks: 2", "classes2": "classes10"})
+    table = (project / "results/schedules.tex").read_text()
+    assert table.count("schedule=") == 4
+    assert table.index("pFedMoAP &") < table.index("FedCLIP (joint) &")
+    assert "Clients: 10;" in table
+    assert (project / "results/traffic.csv").read_text().count("traffic_mb") == 5
+    assert (project / "results/traffic.pdf").exists()

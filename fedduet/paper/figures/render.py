@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fedduet.paper.caption import describe
-from fedduet.paper.figures import curves, embedding, experts, inversions, lines, tradeoff
+from fedduet.paper.figures import curves, embedding, experts, inversions, lines, points, tradeoff
 from fedduet.paper.figures.style import RC, Drawing
 from fedduet.paper.frame import numbers
 from fedduet.paper.measures import Results
@@ -19,6 +19,7 @@ DRAWINGS = {
     "experts": experts.draw,
     "inversions": inversions.draw,
     "lines": lines.draw,
+    "points": points.draw,
     "tradeoff": tradeoff.draw,
 }
 

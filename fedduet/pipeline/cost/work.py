@@ -61,7 +61,7 @@ def encoded(job: Features) -> float:
 
 def work(run: Run) -> Work:
     settings, tasks, clients = run.settings, run.steps, run.partition.clients
-    train, test = (count / run.partition.tasks for count in images(run.data))  # of one task
+    train, test = (count / run.partition.steps for count in images(run.data))  # of one task
     each_task = settings.get("rounds", 1)
     rounds = (tasks - 1) * each_task + (run.stop_after_round or each_task)
     taken = rounds * settings.get("participation", 1)
