@@ -3,19 +3,24 @@
 import csv
 import re
 
-from benchmarks import results
+from benchmarks import reproduction, results
 from fedduet.core.source_code import ROOT
+from fedduet.federation.record import EMBEDDINGS, Record
+from fedduet.paper import studies
 from fedduet.paper.comparison import comparison_csv
-from fedduet.paper.measures import Results
+from fedduet.paper.measures import Results, Stored
 from fedduet.paper.output import Output
+from fedduet.paper.printed import printed
+from fedduet.paper.request import Key
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
+from fedduet.runs.jobs import Run
 from tests import fakes
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (name or page.name)
             assert target.exists(), f"{page.name}: {name}"
@@ -31,7 +36,7 @@ def test_the_measured_runs_match_the_codes_identity():
 
 def test_the_printed_results_are_the_measured_ones():
     runs, cure = results.read_runs(ROOT / "measured"), "Run `python -m benchmarks.results`."
-    for path, text in results.pages(runs).items():
+    for path, text in results.pages(ROOT / "measured").items():
         assert path.read_text("utf-8") == text, cure
     assert results.picture_key(runs).encode() in results.PICTURE.read_bytes(), cure
 
@@ -48,10 +53,34 @@ def test_the_measured_rows_of_table_1_are_comparable_with_the_paper_on_one_seed(
     assert "One seed (42)" in fakes.caption(output)
 
 
-def test_the_readme_shows_fed_duet_beside_zero_shot_on_the_same_images():
-    runs = results.headline(results.read_runs(ROOT / "measured"))
-    rows = runs[runs["whole"]].groupby("study")["row"].agg(set)
-    assert any({"fedduet", "zeroshot"} <= study for study in rows)
+def test_each_measured_run_is_sealed_small_and_on_real_weights():
+    """A contributed run must pass this, and so must match its code's identity above."""
+    for path in bundle.check_bundle(ROOT / "measured"):
+        if path.name != "record.json":
+            continue
+        record, text = Record.read(path), path.read_text("utf-8")
+        run, weights = Run.from_record(record.run), record.run["weights"]
+        assert '"seal"' in text, f"{path}: export it again, so that it is sealed"
+        assert weights.get("whole", weights)["source"].endswith(":openai"), path
+        assert not (run.user_code or run.data.own or run.data.validation or run.trial), path
+        assert not re.search(r'"(found|path)":"[^"]*/', text), f"{path} names a local path"
+        most = 3_000_000 if Stored(path).has_array(EMBEDDINGS) else 500_000
+        assert sum(file.stat().st_size for file in path.parent.iterdir()) < most, path
+
+
+def test_a_contributed_cell_moves_from_proved_to_regenerated(tmp_path):
+    config = {"preset": "paper", "datasets": "cifar100", "partitions": "iid", "tasks": 5}
+    for keys in ({"methods": "powder"}, {"methods": "moafcl", "rounds": 2}):
+        output = Output(Plan(config | keys | {"seeds": 2005}, tmp_path / "results"), "table1")
+        fakes.finish(output, lambda run: [90, 80, 70, 60, 50])
+        bundle.export(output.jobs.values(), tmp_path / "results", tmp_path / "sent")
+    states = reproduction.States(tmp_path / "sent")
+    # Of Table 1's twelve methods with 24 values each, three have no code to be compared with.
+    assert list(states.counts("table1").values()) == [2, 0, 9 * 24 - 2, 3 * 24]
+    key = Key("1", "cifar100", "iid", "5", "powder", "", "avg_acc")
+    assert states.gaps[key] == 70 - float(printed(key).text)
+    assert list(states.counts("table9").values()) == [0, 64, 0, 0]
+    assert states.counts("table3", "table15", "table17", "table18")["Explained"] == 4
 
 
 def test_a_studys_tables_by_hand(tmp_path):
@@ -59,11 +88,11 @@ def test_a_studys_tables_by_hand(tmp_path):
     plan = Plan(config | {"methods": "fedclip,fedduet:released", "seeds": [1, 3]}, tmp_path)
     fakes.finish(Output(plan, "table1"), lambda run: [90, 80, 70, 60, 50 + run.partition.seed])
     fakes.finish(Output(plan.varied({"stop_after_round": 1}), "table19"), lambda run: [90])
-    (text,) = results.sections(results.read_runs(tmp_path))
-    assert "| Fed-Duet (released code) | 70.40 / 52.00 |" in text
-    assert "| *FedCLIP, as printed* | 78.21 / 70.12 |" in text
-    assert re.search(r"\| Fed-Duet \(released code\) \| 1 \| [\d.]+ \(94\.66\) \|", text)
-    assert "**not the paper's size**" in text
+    text = results.all_studies(results.read_runs(tmp_path))
+    assert "| Fed-Duet (released code) | 70.40 / 52.00 (2 seeds) |" in text
+    assert "as printed" not in text  # these runs claim too few images
+    assert re.search(r"\| Fed-Duet \(released code\) \| 1 \| [\d.]+ \|", text)
+    assert "not the whole dataset" in text
 
 
 def test_all_rounds_come_from_the_longest_run(tmp_path):
@@ -71,7 +100,7 @@ def test_all_rounds_come_from_the_longest_run(tmp_path):
 
     def table_after(rounds):
         fakes.finish(Output(Plan(config | {"stop_after_round": rounds}, tmp_path), "table19"))
-        return results.round_table(results.read_runs(tmp_path))
+        return results.markdown(studies.round_table(results.read_runs(tmp_path)))
 
     alone = table_after(4)
     assert re.findall(r"\| Fed-Duet \| (\d+) ", alone) == ["1", "2", "3", "4"]
@@ -84,15 +113,15 @@ def test_a_row_from_other_hardware_is_named(tmp_path):
     (path,) = tmp_path.glob("runs/fed_ridge/*/*/record.json")
     fakes.rewrite(path, '"An abacus"', '"CPU, 1 threads then CPU, 2 threads"')
     expected = "An abacus, float32. On CPU, float32: Federated ridge"
-    assert results.hardware(results.read_runs(tmp_path)) == expected
+    assert studies.hardware(results.read_runs(tmp_path)) == expected
 
 
 def test_a_row_says_whose_settings_it_has(tmp_path):
     for keys in ({}, {"rounds": 10}, {"rounds": 4}, {"rounds": 2}):
         config = {"preset": "quick", "partitions": "iid", "methods": "fedclip"}
         fakes.finish(Output(Plan(config | keys, tmp_path), "table1"))
-    remarks = ["`quick` settings", "own optimiser"]
-    remarks += ["own optimiser, `rounds: 2`", "own optimiser, `rounds: 4`"]
+    remarks = ["quick settings", "own optimiser"]
+    remarks += ["own optimiser, rounds: 2", "own optimiser, rounds: 4"]
     assert sorted(results.read_runs(tmp_path)["Method"]) == [f"FedCLIP, {r}" for r in remarks]
 
 
@@ -103,7 +132,7 @@ def test_a_private_row_names_its_other_settings_too(tmp_path):
         fakes.finish(Output(plan, "table1"))
     assert sorted(results.read_runs(tmp_path)["Method"]) == [
         "Federated moments, ε=3",
-        "Federated moments, ε=3, `text_weight: 0`",
+        "Federated moments, ε=3, text_weight: 0",
     ]
 
 

@@ -1,4 +1,4 @@
-"""The `fedduet` command. Snakemake's rules call `build` and `render`."""
+"""Runs, checks and reports experiments in federated continual learning on CLIP."""
 
 import argparse
 import os
@@ -10,6 +10,9 @@ from typing import Any
 
 from fedduet.cli import commands
 from fedduet.cli.console import logging_to, report_error
+
+FOR_RULES = ("build", "render")
+"""Snakemake calls these, so `--help` leaves them out."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -55,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     targets: dict[str, Any] = {"type": _target, "metavar": "TARGET", "help": "table1, figure2, ..."}
 
     def command(name: str, purpose: str, *parents: argparse.ArgumentParser) -> Callable[..., Any]:
-        subparser = choices.add_parser(name, parents=parents, help=purpose, description=purpose)
+        listed: dict[str, Any] = {} if name in FOR_RULES else {"help": purpose}
+        subparser = choices.add_parser(name, parents=parents, description=purpose, **listed)
         subparser.set_defaults(command=getattr(commands, f"{name}_" if iskeyword(name) else name))
         return subparser.add_argument
 
@@ -90,7 +94,17 @@ def _parser() -> argparse.ArgumentParser:
     add = command("status", "finished, running, failed and pending runs; time left", *planned)
     add("names", nargs="*", default=["report"], **targets)
 
-    command("report", "write partial.html from the runs that have finished", *planned)
+    add = command("report", "write one page on the finished runs, or on a bundle's", *planned)
+    add("bundle", type=Path, nargs="?", metavar="BUNDLE", help="a folder such as measured")
+
+    add = command("verify", "train a finished run again, and compare; 3 if they differ", *planned)
+    add("key", metavar="KEY", help="as `fedduet runs` or the report gives it")
+    add("--from", dest="bundle", type=Path, metavar="FOLDER", help="not results or measured")
+    add("--stop-after-task", dest="task", type=int, metavar="N")
+    add(
+        "--stop-after-round", dest="round", type=int, metavar="N", help="of that task, or the first"
+    )
+    add("--dry-run", action="store_true", help="only say what it would cost")
 
     add = command("export", "add the finished runs of targets to a bundle", *planned)
     add("names", nargs="*", default=["report"], **targets)

@@ -27,7 +27,7 @@ from fedduet.core.files import write_text
 from fedduet.core.job import Job
 from fedduet.data.own import Dataset
 from fedduet.data.store import Store
-from fedduet.federation.record import stop_of
+from fedduet.federation.record import IMPORTED, stop_of
 from fedduet.paper.csv_files import as_csv
 from fedduet.paper.due import announce
 from fedduet.paper.measures import Results
@@ -45,6 +45,9 @@ from fedduet.plugins.registry import Methods
 from fedduet.runs import bundle
 from fedduet.runs.damage import set_aside
 from fedduet.runs.repeats import explain
+
+DIFFERENT = 3
+"""The exit code of a verification that finds a difference. An error has 1, and bad usage 2."""
 
 
 def methods(options: Namespace) -> None:
@@ -158,13 +161,41 @@ def plan(options: Namespace) -> None:
 
 
 def report(options: Namespace) -> None:
-    from fedduet.paper.report import write  # matplotlib is slow to import
+    from fedduet.paper.bundled import on_the_papers_grid  # pandas is slow to import
+    from fedduet.paper.report import write
 
-    request = Output(_plan(options), "report").request
-    page, *_ = write(request, Results(options.results, partial=True))
-    path = options.results / "partial.html"
+    if options.bundle:
+        folder = options.bundle.expanduser()
+        (request, results), records = on_the_papers_grid(folder), list(folder.glob(bundle.RUNS))
+        path = options.results / "bundles" / f"{folder.resolve().name}.html"
+    else:
+        request = Output(_plan(options), "report").request
+        results, path = Results(options.results, partial=True), options.results / "partial.html"
+        found = options.results.glob(bundle.RUNS)
+        records = [record for record in found if record.with_name(IMPORTED).exists()]
+    page, *_ = write(request, results, records)
     write_text(path, page.decode())
     print(path)
+
+
+def verify(options: Namespace) -> None:
+    from fedduet.check import verify as verifying
+
+    folders = (
+        [options.bundle.expanduser()] if options.bundle else [options.results, Path("measured")]
+    )
+    stored = verifying.find(options.key, folders)
+    # The record has the run's settings, so the preset only says where it is computed.
+    keys = {name: value for name, value in _config(options).items() if name in verifying.KEYS}
+    planned = Plan({"preset": "paper", "device": "auto"} | keys, options.results)
+    verification = verifying.Verification(stored, planned, options.task, options.round)
+    verification.prepare()
+    print(verification.cost(), flush=True)
+    if not options.dry_run:
+        compared = verification.compare()
+        print(verifying.as_text(compared), flush=True)
+        if not all(value.agrees for value in compared):
+            sys.exit(DIFFERENT)
 
 
 def export(options: Namespace) -> None:

@@ -2,7 +2,9 @@
 
 import base64
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -20,19 +22,24 @@ from fedduet.paper.layout import arrange_all, number
 from fedduet.paper.measures import Results, Stored
 from fedduet.paper.printed import printed
 from fedduet.paper.request import Request, Section
+from fedduet.paper.studies import read_runs, studies
 from fedduet.paper.targets import READINGS, title
 from fedduet.paper.verdicts import VERDICTS
 
 LABELS = dict(zip(READINGS, ("Fed-Duet", "Fed-Duet (released code)"), strict=True))
 
 
-def write(request: Request, results: Results) -> list[bytes]:
-    """The page, comparison.csv and claims.csv. With partial `results`, gaps are marked."""
+def write(request: Request, results: Results, records: Sequence[Path] = ()) -> list[bytes]:
+    """The page, comparison.csv and claims.csv. With partial `results`, gaps are marked.
+
+    The `records` are shown too, by study, whether or not the request has a place for them.
+    """
     measured = [(section, numbers(section, results)) for section in request.sections]
     found = findings(measured)
     by_reading = {row: [finding for finding in found if finding.reading == row] for row in READINGS}
     paths = dict.fromkeys(path for section in request.sections for path in section.paths)
     runs = results.runs(paths)
+    listed = {run.path: run for run in [*runs, *map(Stored, records)]}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -53,7 +60,11 @@ def write(request: Request, results: Results) -> list[bytes]:
         verdicts=VERDICTS[::-1],
         sections=[_shown(section, cells, results) for section, cells in measured],
         partitions=_partitions(runs),
-        runs=sorted(runs, key=lambda run: run.job.name),
+        finished=len(runs),
+        studies=list(studies(read_runs(records))),
+        records=len(records),
+        runs=sorted(listed.values(), key=lambda run: run.job.name),
+        mean=fmean,
         printed=printed,
         number=number,
         title=title,
@@ -69,9 +80,11 @@ def _shown(section: Section, cells: pd.DataFrame, results: Results) -> dict[str,
         for cell in section.cells:
             if cell.printed_as and cell.printed_as.dataset != cell.key.dataset:
                 stand_ins.add(cell.printed_as.dataset)
-    elif not cells["missing"].all():
+    elif cells["by_seed"].map(len).any():
+        if (cells["missing"] & cells["by_seed"].map(bool)).any():
+            text += " Some of these values rest on fewer seeds, since the others have not run."
         try:
-            picture = _embedded(draw(section, cells, results).figure)
+            picture = _embedded(draw(section, _so_far(cells, results), results).figure)
         except NoEmbeddings as error:
             text += f" It is not drawn: {error}"
     return {
@@ -80,10 +93,22 @@ def _shown(section: Section, cells: pd.DataFrame, results: Results) -> dict[str,
         "comparable": section.comparable,
         "missing": sum(not results.has(path) for path in section.paths),
         "jobs": len(section.paths),
+        "linked": {
+            path: results.read(path).record.key
+            for path in section.paths
+            if path.startswith("runs/") and results.has(path)
+        },
         "stand_ins": [source(name).label for name in sorted(stand_ins)],
         "layouts": layouts,
         "picture": picture,
     }
+
+
+def _so_far(cells: pd.DataFrame, results: Results) -> pd.DataFrame:
+    """The cells that have finished seeds, each with their mean and the first one's file."""
+    cells = cells[cells["by_seed"].map(bool)]
+    paths = [next(s[0].path for s in seeds if results.has(s[0].path)) for seeds in cells["sources"]]
+    return cells.assign(value=cells["by_seed"].map(fmean), missing=False, path=paths)
 
 
 def _partitions(runs: list[Stored]) -> dict[str, str]:

@@ -69,8 +69,8 @@ def export(
     return Moved(new, len(done) - new, len(wanted) - len(done))
 
 
-def take_in(bundle: Path, results: Path) -> Moved:
-    """Nothing is written unless every file of the bundle is sound."""
+def check_bundle(bundle: Path) -> list[Path]:
+    """Returns its results, if every file of it is sound."""
     if not (bundle / MARK).is_file():
         raise UserError(f"{bundle} is not a folder that `fedduet export` wrote: it has no {MARK}.")
     BUNDLE.read_json(bundle / MARK)
@@ -79,6 +79,12 @@ def take_in(bundle: Path, results: Path) -> Moved:
     paths = _results_in(bundle)
     for path in paths:
         _check(path, bundle)
+    return paths
+
+
+def take_in(bundle: Path, results: Path) -> Moved:
+    """Nothing is written unless every file of the bundle is sound."""
+    paths = check_bundle(bundle)
     new = 0
     for path in paths:
         copy = results / path.relative_to(bundle)

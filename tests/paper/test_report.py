@@ -231,7 +231,7 @@ def test_missing_runs_are_marked_part_way_and_are_an_error_otherwise(tmp_path):
     )
     page = report.write(order.request, Results(tmp_path, partial=True))[0].decode()
     table1 = page[page.index('id="table1"') : page.index('id="table2"')]
-    assert (table1.count("missing (1/2)"), table1.count("missing (0/2)")) == (2, 2)
+    assert (table1.count(">1 of 2 seeds<"), table1.count(">not run<")) == (2, 2)
     assert 'class="best"' not in table1
     with pytest.raises(UserError, match="is missing"):
         order.publish()
