@@ -26,8 +26,21 @@ WRONG_MEANS = {
     ("15", "fedduet", "selection=random"),
 }
 """By table, method and variant: means that do not follow from their cells. See docs/errata.md."""
+CANNOT_BE_MATCHED = ("5b", "9a", "9b")
+"""The attack of the first and the backbone of the others were never released."""
 COMPARED_WITH_CODE = (*PEFT, "fedavg")
 """By `benchmarks.originals` and `benchmarks.authors`, at their usual settings."""
+KINDS = {
+    "Avg": "avg_",
+    "Last": "last_",
+    "recall": "i2t_|t2i_|recall_",
+    "alignment": "alignment",
+    "similarities": ".*_sim",
+    "counts": "n_",
+    "forgetting": "forgetting",
+    "accuracy": "",
+}
+"""Kinds of value, by how their metrics' names start."""
 MOMENT = r"(task|round|column)=[^;]*;?"
 """A variant that says where a run is measured, and changes no setting."""
 
@@ -41,7 +54,7 @@ def markdown(table: pd.DataFrame, texts: int = 1) -> str:
 
 def _without_a_run(key: Key) -> str:
     is_wrong_mean = key.metric.endswith("_mean") and (key.table, *key[4:6]) in WRONG_MEANS
-    if is_wrong_mean or key.table.startswith("9"):
+    if is_wrong_mean or key.table in CANNOT_BE_MATCHED:
         return EXPLAINED
     if key.method in COMPARED_WITH_CODE and not re.sub(MOMENT, "", key.variant):
         return PROVED
@@ -59,7 +72,7 @@ class States:
             for cell in rows(cells) if section.comparable else ():
                 theirs = printed(cell.printed_as)
                 is_variant = cell.arm.row.partition(":")[2] or cell.arm.keys
-                if theirs and cell.by_seed and not is_variant:
+                if theirs and cell.by_seed and not (is_variant or cell.table in CANNOT_BE_MATCHED):
                     self.gaps[theirs.key] = fmean(cell.by_seed) - float(theirs.text)
         self.by_table: dict[str, list[Printed]] = defaultdict(list)
         for value in (value for values in printed_values().values() for value in values):
@@ -101,8 +114,9 @@ class States:
         kinds = defaultdict(list)
         for value in self.by_table[table]:
             if value.key in self.gaps:
-                kind = re.sub(r"^(i2t|t2i)_r\d+$", "recall", value.key.metric)
-                kind = re.sub(r"^n_.*", "counts", re.sub(r".*_sim$", "similarities", kind))
+                kind = next(
+                    name for name, start in KINDS.items() if re.match(start, value.key.metric)
+                )
                 kinds[kind].append((self.gaps[value.key], len(value.text.partition(".")[2])))
         texts = []
         for kind, gaps in kinds.items():
@@ -111,7 +125,7 @@ class States:
                 for gap, decimals in (min(gaps), max(gaps))
             )
             shown = " to ".join(dict.fromkeys(ends)) if any(gap for gap, _ in gaps) else "equal"
-            texts.append(f"{kind.removesuffix('_acc')} {shown}")
+            texts.append(f"{kind} {shown}")
         return "; ".join(texts)
 
     def figures(self) -> str:

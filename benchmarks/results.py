@@ -65,7 +65,7 @@ def picture(runs: pd.DataFrame) -> bytes:
     """Last accuracy in each of Table 1's settings. Printed values are dashed and hollow."""
     shown = at_the_papers_size(runs)
     table = studies.accuracy_table(shown).set_index("Method")
-    table = table[[name for name in table if not name.startswith("MB")]]
+    table = table[[name for name in table.columns if not name.startswith("MB")]]
     figure = Figure((7.5, 3.2), layout="constrained")
     axes = figure.subplots()
     rows = {label(row): row for row in LOOKS}
@@ -78,7 +78,7 @@ def picture(runs: pd.DataFrame) -> bytes:
             line.set_label(f"{name}, measured")
         else:
             line.set(linestyle="--", markerfacecolor="white")
-    axes.set_xticks(range(len(table.columns)), [name.replace(", ", "\n") for name in table])
+    axes.set_xticks(range(len(table.columns)), [name.replace(", ", "\n") for name in table.columns])
     axes.set_title("CIFAR-100 on ViT-B/16, in the six settings of Table 1", fontsize=10)
     axes.set_ylabel("Accuracy after the last task (%)")
     axes.spines[["top", "right"]].set_visible(False)

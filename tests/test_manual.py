@@ -122,7 +122,7 @@ def test_a_row_says_whose_settings_it_has(tmp_path):
         fakes.finish(Output(Plan(config | keys, tmp_path), "table1"))
     remarks = ["quick settings", "own optimiser"]
     remarks += ["own optimiser, rounds: 2", "own optimiser, rounds: 4"]
-    assert sorted(results.read_runs(tmp_path)["Method"]) == [f"FedCLIP, {r}" for r in remarks]
+    assert sorted(results.read_runs(tmp_path)["Method"]) == sorted(f"FedCLIP, {r}" for r in remarks)
 
 
 def test_a_private_row_names_its_other_settings_too(tmp_path):

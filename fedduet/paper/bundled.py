@@ -15,13 +15,13 @@ BY_ROUND = ("table19", "table20")
 def on_the_papers_grid(bundle: Path) -> tuple[Request, Results]:
     """Nothing is written to the bundle."""
     check_bundle(bundle)
-    stand_ins, rounds = {}, {}
+    stand_ins, rounds = {}, set()
     for path in sorted(bundle.glob(RUNS)):
         stored = Stored(path)
         if stored.job.half_on_cpu and stored.job.key == stored.record.key:
             stand_ins[_as_on_a_gpu(stored.job).output(Path()).as_posix()] = path
         if stored.job.stop_after_round and stored.job.stop_after_task == 1:
-            rounds[stored.job.stop_after_round] = None
+            rounds.add(stored.job.stop_after_round)
     results = Results(bundle, partial=True, stand_ins=stand_ins)
     plan = Plan({"preset": "paper"}, bundle, dry=True)
     sections = {section.name: section for section in Output(plan, "report").sections}
@@ -30,7 +30,9 @@ def on_the_papers_grid(bundle: Path) -> tuple[Request, Results]:
             if not results.runs(sections[name].paths):
                 (shorter,) = Output(plan.varied({"stop_after_round": stop}), name).sections
                 sections[name] = shorter if results.runs(shorter.paths) else sections[name]
-    return Request(writer="", files=[], sections=list(sections.values())), results
+    return Request(
+        writer="fedduet.paper.report", files=[], sections=list(sections.values())
+    ), results
 
 
 def _as_on_a_gpu(run: Run) -> Run:

@@ -208,7 +208,7 @@ def round_table(runs: pd.DataFrame) -> pd.DataFrame:
     for name, group in runs.groupby("Method"):
         stored = max(group["stored"], key=rounds_done)
         for round_ in range(rounds_done(stored)):
-            row = {"Method": name, "Round": str(round_ + 1)}
+            row = {"Method": str(name), "Round": str(round_ + 1)}
             for metric, table in BY_ROUND.items():
                 at = f"task=0;round={round_ + 1}"
                 theirs = printed(Key(table, "cifar100", "iid", "5", "fedduet", at, metric))

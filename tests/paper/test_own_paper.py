@@ -84,7 +84,7 @@ def test_ours_is_emphasised_and_tested(tmp_path):
     assert r"\ddagger" in line("FedAvg")
     assert "dagger" not in line("MoAFCL")
     assert "Not comparable" not in line(r"\caption{With $\beta$.")
-    assert "Not comparable" in line("% Test images")
+    assert "Not comparable" in line("% Standard protocol")
 
 
 def body_and_note(path):

@@ -78,9 +78,9 @@ def test_a_variant_keeps_what_defines_it_unless_it_is_named(tmp_path):
 
 
 def test_rows_that_are_the_same_runs_are_remarked_on(tmp_path):
-    config = {"methods": "fedavg,fedavg:linear", "settings": {"fedavg": {"head": "linear"}}}
+    config = {"methods": "fedavg,fedavg:released", "settings": {"fedavg": {"keeps_last": True}}}
     fakes.finish(Output(Plan(config, tmp_path), "table1")).publish()
-    assert "the same runs: FedAvg; FedAvg (linear)." in (tmp_path / "table1.tex").read_text()
+    assert "the same runs: FedAvg; FedAvg (released code)." in (tmp_path / "table1.tex").read_text()
 
 
 def test_two_methods_with_one_label_have_two_rows(tmp_path):

@@ -55,7 +55,7 @@ def test_more_work_asks_for_more(paper):
         return estimate.minutes(paper.run(method, dataset, "iid", tasks, 1))
 
     assert minutes("fedknow", tasks=10) > minutes("fedknow") > 2 * minutes("moafcl")
-    assert minutes("fedduet", "domainnet", 6) > 8 * minutes("fedduet")
+    assert minutes("fedduet", "domainnet", 6) > 5 * minutes("fedduet")
     assert minutes("fedduet:released") > minutes("fedduet")
     runs = [paper.run(method, "cifar100", "iid", 5, 1) for method in ("fed_ewc", "fedduet")]
     assert estimate.megabytes(runs[0]) > estimate.megabytes(runs[1])

@@ -60,15 +60,16 @@ def test_a_run_is_trained_again_each_time_and_apart(verify, tmp_path, monkeypatc
     assert "identical" in printed
     assert not list((tmp_path / "results").glob(bundle.RUNS))
 
-    monkeypatch.setattr("fedduet.evaluation.evaluator.Evaluator.score", every_answer_wrong)
+    monkeypatch.setattr("fedduet.evaluation.evaluator.Evaluator.score", every_answer_right)
     code, printed = verify()
     assert code == 3
     assert "differ by more than the tolerance, in: accuracy after task 1" in printed
 
 
-def every_answer_wrong(evaluator, task, predictors, final):
+def every_answer_right(evaluator, task, predictors, final):
     evaluator.forfeit(task.so_far)
-    return 0
+    evaluator.counts.array[:, 3] = evaluator.counts.array[:, 4]
+    return 100
 
 
 def test_a_stop_within_a_task_compares_losses(verify, monkeypatch):

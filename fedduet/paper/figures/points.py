@@ -1,5 +1,7 @@
 """An own experiment's metrics against its first one, such as accuracy against traffic."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -31,9 +33,9 @@ def draw(cells: pd.DataFrame, results: Results) -> Drawing:
 
 
 def _draw_points(axes: Axes, xs: pd.DataFrame, ys: pd.DataFrame) -> None:
-    last = {}
+    last: dict[str, tuple[float, float]] = {}
     for x, y in zip(rows(xs), rows(ys), strict=True):
-        style = look(y) | {"linestyle": "", "markersize": 6}
+        style: dict[str, Any] = look(y) | {"linestyle": "", "markersize": 6}
         if point := ", ".join(f"{name}={value}" for name, value in y.arm.point.items()):
             style["label"] = style["label"].replace(f", {point}", "")
             axes.annotate(point, (x.value, y.value), (4, 4), textcoords="offset points", size=6)
