@@ -20,7 +20,7 @@ from fedduet.runs.jobs import CHECKPOINT
 from fedduet.runs.train import Training
 
 pytestmark = pytest.mark.gpu
-ROWS = [*method_names(), "fedduet:released", "fedavg:linear"]
+ROWS = [*method_names(), "fedduet:released"]
 PACKAGE = str(ROOT / "fedduet")
 
 

@@ -106,8 +106,8 @@ def _cluster(plan: Plan, profile: Path) -> Iterator[Finding]:
         yield Finding("note", "SLURM", "it is not set up here, so the profile is not checked")
         return
     keys = read_yaml(profile / "config.yaml")
-    default, by_rule = (_mapping(keys.get(key)) for key in ("default-resources", "set-resources"))
-    training = _mapping(by_rule.get("train"))
+    default, by_rule = _resources(keys.get("default-resources")), keys.get("set-resources")
+    training = _resources(_mapping(by_rule).get("train"))
     if plan.config.device == "cuda" or (plan.config.device == "auto" and slurm.has_gpus()):
         training = {"gres": slurm.card_request(training)} | training
     for subject, own in (("SLURM, CPU jobs", {}), ("SLURM, training", training)):
@@ -130,8 +130,13 @@ def _cluster(plan: Plan, profile: Path) -> Iterator[Finding]:
 
 
 def _mapping(entries: Any) -> dict[str, Any]:
-    """A profile may also list NAME=VALUE. Snakemake reads a quoted value as a text."""
+    """A profile may also list NAME=VALUE."""
     if isinstance(entries, list):
-        entries = dict(str(entry).partition("=")[::2] for entry in entries)
-    texts = {name: str(value).strip("'\"") for name, value in (entries or {}).items()}
+        return dict(str(entry).partition("=")[::2] for entry in entries)
+    return entries or {}
+
+
+def _resources(entries: Any) -> dict[str, Any]:
+    """Snakemake reads a quoted value as a text."""
+    texts = {name: str(value).strip("'\"") for name, value in _mapping(entries).items()}
     return {name: int(text) if text.isdigit() else text for name, text in texts.items()}

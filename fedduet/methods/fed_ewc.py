@@ -22,7 +22,6 @@ from fedduet.methods._losses import half_squared_distance
 
 ABOUT = About(
     "Fed-EWC",
-    variants=fedavg.VARIANTS,
     open_vocabulary=True,
     search=fedavg.SEARCH | {"strength": Between(10.0, 1e5)},
 )

@@ -19,7 +19,6 @@ from fedduet.methods._losses import distillation
 
 ABOUT = About(
     "Fed-LwF",
-    variants=fedavg.VARIANTS,
     open_vocabulary=True,
     search=fedavg.SEARCH | {"strength": Between(0.1, 30.0)},
 )

@@ -9,8 +9,8 @@ Departures from that code:
 - The warm-up takes a quarter of a round at most, and begins with the first step. There the first
   step has the full rate. An incomplete batch is used, where that code drops it.
 
-The `linear` variant has a linear head, with the recipe of its peers
-(zj-jayzhang/Federated-Class-Continual-Learning): SGD, and a loss on the new classes alone.
+With `head: linear`, a linear head takes the text classifier's place. No row of a table has one,
+because OpenAI's tower collapses under it: see docs/methods.md.
 """
 
 from collections.abc import Callable
@@ -39,20 +39,10 @@ from fedduet.federation.state import (
 )
 from fedduet.federation.training import Losses, fit
 
-LINEAR = {
-    "head": "linear",
-    "loss_on": "new",
-    "optimiser": "sgd",
-    "lr": 0.01,
-    "weight_decay": 5e-4,
-    "warmup_steps": None,
-    "clip_norm": None,
-}
-VARIANTS = {"linear": LINEAR}
 SEARCH = {"lr": Between(1e-6, 1e-3), "weight_decay": Between(1e-3, 0.3)}
 ABOUT = About(
     "FedAvg",
-    variants=VARIANTS | {"released": {"keeps_last": True}},
+    variants={"released": {"keeps_last": True}},
     variant_labels={"released": "released code"},
     open_vocabulary=True,
     search=SEARCH,

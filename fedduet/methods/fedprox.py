@@ -15,7 +15,6 @@ from fedduet.methods._losses import half_squared_distance
 
 ABOUT = About(
     "FedProx",
-    variants=fedavg.VARIANTS,
     open_vocabulary=True,
     search=fedavg.SEARCH | {"mu": Between(1e-3, 10.0)},
 )

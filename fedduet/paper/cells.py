@@ -80,10 +80,8 @@ def _variant(arm: Arm, *more: str) -> str:
 
 
 def _as_printed(key: Key, dataset: str) -> Key:
-    """The paper has one Fed-Duet, which either reading may have given, and names no head."""
-    variant = ";".join(
-        word for word in key.variant.split(";") if word not in ("released", "linear")
-    )
+    """The paper has one Fed-Duet, which either reading may have given."""
+    variant = ";".join(word for word in key.variant.split(";") if word != "released")
     return key._replace(dataset=dataset, variant=variant)
 
 

@@ -132,7 +132,7 @@ def test_a_client_has_no_images_traffic_or_score_before_it_joins(config, place):
         assert all(count.client < 2 + count.step for count in result.record.counts if count.total)
 
 
-@pytest.mark.parametrize("method", [*method_names(), "fedduet:released", "fedavg:linear"])
+@pytest.mark.parametrize("method", [*method_names(), "fedduet:released"])
 def test_every_method_runs_under_every_scenario(method, config, place):
     runs = [train(method, config, place, schedule=schedule) for schedule in SCHEDULES]
     runs.append(train(method, config, place, datasets=str(place / "years.csv"), partitions="sites"))

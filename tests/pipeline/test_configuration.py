@@ -19,7 +19,7 @@ from tests import fakes
 
 ATOMS = [
     None, True, 0, 1, 3, -1, 2**70, 0.5, float("nan"), "", " ", "~no-such-user/x", "a\0b",
-    "x" * 5000, "{}", "1e999", "iid", "beta1e-400", "sites", "fedduet:", ":", "fedavg:linear",
+    "x" * 5000, "{}", "1e999", "iid", "beta1e-400", "sites", "fedduet:", ":", "fedavg:joint",
     "mtil", "paper", "a.csv", "a.pt", ".", "local-dir:", "local-dir:~no-such-user", "hf-hub:", "β",
     "\ud800", "1,2", b"bytes",
 ]  # fmt: skip

@@ -26,7 +26,7 @@ from fedduet.paper.measures import Results
 from fedduet.paper.output import Output, checked_plan
 from fedduet.paper.report import write
 from fedduet.pipeline.builder import ensure
-from fedduet.pipeline.cost.work import megabytes
+from fedduet.pipeline.cost.estimate import megabytes
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import FULL_TUNING
 from fedduet.runs.jobs import Run

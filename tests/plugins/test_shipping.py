@@ -95,7 +95,7 @@ def test_plain_open_clip_gives_the_trained_models_answer(train, tiny_folder, tmp
         model.to_open_clip(tmp_path / "plain")
 
 
-@pytest.mark.parametrize("method", ["fedclip", "fedavg:linear", "pfedmoap", "fed_ridge"])
+@pytest.mark.parametrize("method", ["fedclip", "fed_cprompt", "pfedmoap", "fed_ridge"])
 def test_a_model_with_more_than_clips_weights_is_refused(train, tmp_path, method):
     with pytest.raises(UserError, match="predicts with more than CLIP's own weights"):
         api.load_model(train(method, save=True).models[0]).to_open_clip(tmp_path / "plain")

@@ -141,7 +141,7 @@ def test_partitions_a_retry_and_preemption(inside, tmp_path, tiny_folder):
     assert first["CUDA_VISIBLE_DEVICES"] in ("0", "1")
 
     local = config | {"preset": "paper", "archives": tmp_path / "data"}
-    run = next(iter(Output(Plan(local, tmp_path / "plan"), "table1").jobs.values()))
+    runs = Output(Plan(local, tmp_path / "plan"), "table1").jobs.values()
     jobs = [job for job in submitted(inside) if job["Partition"] != "urgent"]
     places = {(job["Partition"], job.get("TresPerNode"), job["Account"]) for job in jobs}
     assert places == {("other", None, "lab"), ("chosen", "gres:gpu:1", "lab")}
@@ -150,6 +150,7 @@ def test_partitions_a_retry_and_preemption(inside, tmp_path, tiny_folder):
     assert rules == ["prepare", "train", "train", "train"]  # the others ran on the submit host
     assert "TresPerNode" not in jobs[0]
     for job, attempt in zip(jobs[1:], (1, 1, 2), strict=True):
+        (run,) = (run for run in runs if run.method in job["Comment"])
         hours, minutes, _ = map(int, job["TimeLimit"].split(":"))
         assert 60 * hours + minutes == attempt * estimate.minutes(run)
         assert job["MinMemoryNode"] == f"{attempt * estimate.megabytes(run)}M"

@@ -66,9 +66,19 @@ def gpu_share(wildcards):
 
 
 def one_card(rule):
-    """The function for a rule's `gres`."""
+    """The function for a rule's `gres`. A profile's values are expressions, like a rule's."""
     given = workflow.resource_settings.overwrite_resources.get(rule, {})
-    return lambda wildcards: slurm.card_request(dict(given.items())) if has_gpu() else ""
+
+    def gres(wildcards, input, threads, attempt):
+        known = {"input": input, "threads": threads, "attempt": attempt, "rulename": rule}
+        values = {
+            name: resource.evaluate(wildcards, async_run=None, **known).value
+            for name, resource in given.items()
+            if name in ("gpu", "gpu_model", "slurm_extra")
+        }
+        return slurm.card_request(values) if has_gpu() else ""
+
+    return gres
 
 
 def turns(wildcards):
