@@ -168,12 +168,13 @@ def test_runs_share_one_card_of_a_model_with_a_hyphen(inside, tmp_path, tiny_fol
     config = {"backbone": f"local-dir:{tiny_folder}", "archives": "data", "verify": "false"}
     config |= {"methods": "fedprox", "datasets": "cifar100", "partitions": "iid", "device": "auto"}
     config |= {"tasks": 1, "seeds": "1,2,3", "rounds": 1, "clients": 1, "runs_per_gpu": 2}
+    config["threads"] = 1  # within the job, Snakemake counts this machine's real cores
     with grid_running(inside, project, config, "--retries=0"):
         pass
 
     assert len({note.read_text() for note in project.glob("met*")}) == 1  # one job, and one card
     (group,) = [job for job in submitted(inside) if "prepare" not in job["Comment"]]
-    assert (group["TresPerNode"], group["CPUs/Task"]) == ("gres:gpu:a100-80gb:1", "4")
+    assert (group["TresPerNode"], group["CPUs/Task"]) == ("gres:gpu:a100-80gb:1", "2")
     assert group["NumNodes"] in ("1", "1-1")
     assert len(values(project)) == 2
 
@@ -247,7 +248,7 @@ import os, pathlib, time
 def merge(self, server, replies, turn):
     place = os.environ["SLURM_JOB_ID"], os.environ["CUDA_VISIBLE_DEVICES"]
     pathlib.Path(f"met{os.getpid()}").write_text(str(place))
-    due = time.monotonic() + 300
+    due = time.monotonic() + 150
     while len(list(pathlib.Path().glob("met*"))) < 2:
         assert time.monotonic() < due, "no other run shares the card"
         time.sleep(0.2)
