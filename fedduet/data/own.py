@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import math
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -106,12 +106,13 @@ class Dataset:
         return name if row.member is None else f"{name}#{row.member:08}"
 
 
-def _step(row: Row) -> float:
-    """pandas writes 1.0 for 1, in a column that is empty for the test images."""
-    with suppress(ValueError):
-        if math.isfinite(number := float(row.step)):
-            return number
-    raise UserError(f"{row.place}: the step is {row.step!r}. Write a number, such as 1 or 2024.")
+def _step(row: Row) -> int:
+    """pandas writes 1.0 for 1 in a column with gaps. 2.024 is refused, since it may be 2024."""
+    if not (match := re.fullmatch(r"(-?[0-9]{1,18})(\.0)?", row.step)):
+        raise UserError(
+            f"{row.place}: the step is {row.step!r}. Write a whole number, such as 2024."
+        )
+    return int(match[1])
 
 
 def _loader(row: Row) -> Callable[[], bytes]:

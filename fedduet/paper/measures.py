@@ -1,6 +1,6 @@
 """The metrics by name, and the stored results that they read."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from math import nan
 from pathlib import Path
@@ -78,19 +78,11 @@ class Stored:
 class Results:
     """A results folder. Unless it is read as `partial`, a missing output is an error."""
 
-    def __init__(
-        self, folder: Path, partial: bool = False, stand_ins: Mapping[str, Path] | None = None
-    ) -> None:
-        """`stand_ins` are the files to read in place of some that are missing."""
+    def __init__(self, folder: Path, partial: bool = False) -> None:
         self.partial = partial
-
-        def file(path: str) -> Path:
-            own = folder / path
-            return own if not stand_ins or own.exists() else stand_ins.get(path, own)
-
-        self.read = cache(lambda path: Stored(file(path)))
+        self.read = cache(lambda path: Stored(folder / path))
         # Each file is looked for once, since runs may finish meanwhile.
-        self.has = cache(lambda path: not partial or file(path).exists())
+        self.has = cache(lambda path: not partial or (folder / path).exists())
 
     def runs(self, paths: Iterable[str]) -> list[Stored]:
         """The finished runs among these outputs."""

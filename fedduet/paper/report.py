@@ -65,6 +65,7 @@ def write(request: Request, results: Results, records: Sequence[Path] = ()) -> l
         records=len(records),
         runs=sorted(listed.values(), key=lambda run: run.job.name),
         mean=fmean,
+        has=results.has,
         printed=printed,
         number=number,
         title=title,
@@ -93,11 +94,6 @@ def _shown(section: Section, cells: pd.DataFrame, results: Results) -> dict[str,
         "comparable": section.comparable,
         "missing": sum(not results.has(path) for path in section.paths),
         "jobs": len(section.paths),
-        "linked": {
-            path: results.read(path).record.key
-            for path in section.paths
-            if path.startswith("runs/") and results.has(path)
-        },
         "stand_ins": [source(name).label for name in sorted(stand_ins)],
         "layouts": layouts,
         "picture": picture,

@@ -61,8 +61,8 @@ def reasons(config, results):
 def test_runs_have_the_keys_of_the_first_release(preset, tmp_path):
     """Apart from those whose methods have been corrected, or whose demo settings have changed."""
     plan, dataset = Plan({"preset": preset}, tmp_path), {"demo": "digits", "paper": "cifar100"}
-    changed = {"fed_cprompt", "fedduet:released"}
-    changed |= {"fedprox", "fedclip", "fedweit"} if preset == "demo" else set()
+    changed = {"fed_cprompt", "fedduet:released", "fedweit", "fedknow", "moafcl", "powder"}
+    changed |= {"fedprox", "fedclip"} if preset == "demo" else set()
     now = {row: plan.run(row, dataset[preset], "iid", 5, 42).key for row in FIRST[preset]}
     assert {row for row in now if now[row] != FIRST[preset][row]} == changed
 

@@ -239,6 +239,7 @@ def test_what_cannot_work_is_refused_when_it_is_planned(config, tmp_path, keys, 
     ("old", "new", "keys", "message"),
     [
         ("2023.0", "soon", {}, "line 42: the step is 'soon'"),
+        ("2023.0", "2.023", {}, "the step is '2.023'. Write a whole number"),
         ("2023.0", "", {}, "line 42: the step is empty"),
         ("", "", {"schedule": "own_order"}, "has a column of steps"),
     ],

@@ -321,8 +321,9 @@ def test_exported_runs_build_the_same_tables_with_nothing_else(config, tmp_path)
     assert not bundle.outdated(folder, Methods())
     assert {p.name for p in there.rglob("*.*")} == {"record.json", ARRAYS, "imported.txt"}
     for table in ("table1", "table3", "table4"):
+        rows = {} if table == "table1" else {"methods": "fedclip"}  # zero-shot would bring a row
         for results in (here, there):
-            Output(Plan(config, results), table).publish()
+            Output(Plan(config | rows, results), table).publish()
         assert (here / f"{table}.csv").read_text() == (there / f"{table}.csv").read_text()
     assert "Imported runs: 2 of 2." in (there / "table1.tex").read_text()
 
