@@ -70,6 +70,9 @@ class Verification:
         elif stored.job.user_code:
             raise UserError(f"name the file of {stored.job.method} under `own_methods`.")
         run = Run.from_record(fields)
+        if run.features and not plan.methods.declaration(run.method).trains:
+            # Earlier releases encoded the training images for it too. The key is the same.
+            run = run.replaced(features=run.features.replaced(test_only=True))
         if run.key != stored.record.key:
             raise UserError(
                 "this run would have another key here, so its code or its data is not this "

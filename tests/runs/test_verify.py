@@ -112,7 +112,9 @@ def test_every_measured_run_on_official_data_can_be_planned_from_its_record(tmp_
     official = [run for run in stored if run.record.data["official"]]
     assert len(official) > 50
     for run in official:
-        assert all(a.urls for a in Verification(run, plan, None, None).run.data.archives)
+        again = Verification(run, plan, None, None).run
+        assert all(archive.urls for archive in again.data.archives)
+        assert run.job.method != "zeroshot" or again.features.test_only
 
 
 def test_the_report_on_a_bundle_shows_every_run_with_no_configuration(tmp_path, monkeypatch):
