@@ -18,6 +18,7 @@ from fedduet.data.splits import split_by_count
 from fedduet.data.store import Store
 from fedduet.evaluation.metrics import Accuracy
 from fedduet.federation.counts import Counts
+from fedduet.paper.figures.partitions import class_slices, draw_partition
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.paper.output import Output, checked_plan
 from fedduet.pipeline.builder import ensure
@@ -163,6 +164,9 @@ def test_recorded_steps_say_who_gets_what_when(config, place):
     by_step = Stored(result.path).array("schedule")
     assert by_step.sum(axis=2).tolist() == [[0, 16], [8, 0], [4, 8]]  # east, west
     assert [entry["clients"] for entry in result.record.exchanges] == [[1], [0, 1], [0, 1]]
+    east = class_slices(by_step).reshape(2, 3, -1)[0]
+    assert [set(step[np.isfinite(step)]) for step in east] == [set(), {0, 1, 2, 3}, {4, 5}]
+    assert draw_partition({42: Stored(result.path)}).axes[0].get_xlabel() == "Step"
     assert np.isnan(result.matrix[:, 1]).all()
     assert train("zeroshot:joint", config, place, **keys).steps == result.steps
 

@@ -39,7 +39,9 @@ def _draw_points(axes: Axes, xs: pd.DataFrame, ys: pd.DataFrame) -> None:
         if point := ", ".join(f"{name}={value}" for name, value in y.arm.point.items()):
             style["label"] = style["label"].replace(f", {point}", "")
             axes.annotate(point, (x.value, y.value), (4, 4), textcoords="offset points", size=6)
-        axes.errorbar(x.value, y.value, np.nan_to_num(y.std), np.nan_to_num(x.std), **style)
+        axes.plot(x.value, y.value, **style)
+        bars = np.nan_to_num(y.std), np.nan_to_num(x.std)
+        axes.errorbar(x.value, y.value, *bars, fmt="none", color=style["color"], linewidth=0.7)
         if y.arm.row in last:
             ends = zip(last[y.arm.row], (x.value, y.value), strict=True)
             axes.plot(*ends, color=style["color"], linewidth=0.7)

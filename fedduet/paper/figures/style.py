@@ -77,4 +77,7 @@ def legend(figure: Figure) -> None:
     """One legend for all panels, below them."""
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
     handles = {label: handle for pair in pairs for handle, label in pair}
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, handlelength=2.8)
+    columns = 5 if figure.get_figwidth() >= WIDTH else 3
+    figure.legend(
+        handles.values(), handles, loc="outside lower center", ncols=columns, handlelength=2.8
+    )
