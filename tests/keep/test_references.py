@@ -15,7 +15,7 @@ HARMFUL = {
     "images transposed": (
         "sources.cifar100", "data/sources/cifar100.py", "(0, 2, 3, 1)", "(0, 3, 2, 1)"
     ),
-    "beta ignored": ("partition", "data/partition.py", "(clients, beta))", "(clients, 0.5))"),
+    "beta ignored": ("partition", "data/splits.py", "(clients, beta))", "(clients, 0.5))"),
     "warm-up off by one": (
         "methods.fedclip", "federation/training.py", "(step + 1) / warmup", "step / warmup"
     ),
