@@ -15,6 +15,7 @@ dependencies:
       - pandas==3.1.2
       - pillow==13.0.0
       - platformdirs==4.16.0
+      - psutil==7.2.2
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - requests==2.34.2

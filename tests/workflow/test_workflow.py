@@ -138,7 +138,7 @@ def test_make_fetches_no_archive_for_images_that_are_prepared(tmp_path, monkeypa
     prepared.output(tmp_path / "results").parent.mkdir(parents=True)
     prepared.output(tmp_path / "results").touch()
     asked = []
-    monkeypatch.setattr("fedduet.cli.commands.work", lambda job, *_: asked.append(type(job)))
+    monkeypatch.setattr("fedduet.cli.commands.work", lambda job, *_, **__: asked.append(type(job)))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit):  # since nothing is really built
         main(["make", "table7", "--config", "datasets=cifar100"])
@@ -199,8 +199,8 @@ def test_the_report_part_way_starts_no_run(project):
     (project / "torch.py").write_text("raise SystemExit('torch was imported')")
     subprocess.run([sys.executable, "-m", "fedduet", "report"], cwd=project, check=True)
     page = (project / "results" / "partial.html").read_text()
-    assert re.search(r"3 of \d+ runs have finished", page)
-    assert "missing (0/1)" in page
+    assert re.search(r"3 of its \d+ runs have finished", page)
+    assert 'class="missing">not run<' in page
     assert sorted(project.glob("results/runs/*/*/*")) == before
     assert not (project / "results" / "report.html").exists()
 
