@@ -1,7 +1,6 @@
 """Counting what a method asks of a GPU, on a CPU and a narrow model of ViT-B/16's depth."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,11 +63,7 @@ class Counter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.totals, self.live, self.names = (
-            np.zeros(len(Count._fields)),
-            0,
-            defaultdict[str, int](int),
-        )
+        self.totals, self.live = np.zeros(len(Count._fields)), 0
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -88,7 +83,6 @@ class Counter(TorchDispatchMode):
             moved = self._bytes(kind.__name__, list(_tensors(args)), list(_tensors([result])))
         exact = operations and args[0].dtype == torch.float32
         self.totals += Count(1, 0 if exact else operations, operations if exact else 0, moved)
-        self.names[kind.__name__] += 1
         return result
 
     def _bytes(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
@@ -130,7 +124,6 @@ class CountedShard(Examples):
 
     def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
         for batch in super().batches(size, shuffle):
-            self.counter.names.clear()
             before = self.counter.totals.copy()
             yield batch
         self.noted.append((bool(shuffle), (self.counter.totals - before) * BATCH / len(batch)))

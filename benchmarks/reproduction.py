@@ -10,6 +10,7 @@ import pandas as pd
 from fedduet.paper.bundled import on_the_papers_grid
 from fedduet.paper.comparison import findings
 from fedduet.paper.frame import numbers, rows
+from fedduet.paper.layout import number
 from fedduet.paper.output import Output
 from fedduet.paper.printed import Printed, printed, printed_values
 from fedduet.paper.request import Key
@@ -47,7 +48,7 @@ MOMENT = r"(task|round|column)=[^;]*;?"
 
 def markdown(table: pd.DataFrame, texts: int = 1) -> str:
     """The first `texts` columns stand to the left, and the others to the right."""
-    rule = ["---" if number < texts else "--:" for number in range(len(table.columns))]
+    rule = ["---" if place < texts else "--:" for place in range(len(table.columns))]
     lines = [list(table.columns), rule, *table.astype(str).to_numpy().tolist()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -120,10 +121,7 @@ class States:
                 kinds[kind].append((self.gaps[value.key], len(value.text.partition(".")[2])))
         texts = []
         for kind, gaps in kinds.items():
-            ends = (
-                f"{gap:+z.{decimals}f}".replace("-", "−")
-                for gap, decimals in (min(gaps), max(gaps))
-            )
+            ends = (number(gap, decimals, "+") for gap, decimals in (min(gaps), max(gaps)))
             shown = " to ".join(dict.fromkeys(ends)) if any(gap for gap, _ in gaps) else "equal"
             texts.append(f"{kind} {shown}")
         return "; ".join(texts)

@@ -29,8 +29,7 @@ def read_runs(bundle: Path) -> pd.DataFrame:
 def all_studies(runs: pd.DataFrame) -> str:
     parts = []
     for study in studies.studies(runs):
-        name, _, details = study.title.partition(": ")
-        parts.append(f"**{name}**: {details}\n")
+        parts.append(f"**{study.name}**: {study.details}\n")
         parts += [f"{caption}\n\n{markdown(table)}" for caption, table in study.tables]
     return "\n".join(parts)
 

@@ -23,7 +23,7 @@ from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins import notebook
 from fedduet.plugins.own_methods import import_method
-from fedduet.runs.bundle import RUNS
+from fedduet.runs.bundle import record_with
 from fedduet.runs.damage import set_aside
 from fedduet.runs.jobs import Models
 
@@ -134,8 +134,7 @@ def runs(results: Path | str = "results") -> "pd.DataFrame":
 
 def result(key: str, results: Path | str = "results") -> Result:
     """The finished run that has this key in `runs`."""
-    records = Path(results).expanduser().glob(RUNS)
-    if (path := next((path for path in records if path.parent.name == key), None)) is None:
+    if (path := record_with(key, Path(results).expanduser())) is None:
         raise UserError(f"no finished run in {results} has the key {key!r}.")
     return _result(path, [])
 

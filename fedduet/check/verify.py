@@ -19,7 +19,7 @@ from fedduet.pipeline.cost.forecast import Forecast
 from fedduet.pipeline.cost.work import duration
 from fedduet.pipeline.local_files import LocalFiles
 from fedduet.pipeline.plan import Plan
-from fedduet.runs.bundle import RUNS
+from fedduet.runs.bundle import record_with
 from fedduet.runs.jobs import Run
 
 KEYS = (
@@ -52,8 +52,8 @@ class Compared(NamedTuple):
 def find(key: str, folders: Sequence[Path]) -> Stored:
     """From the first of the folders that has it."""
     for folder in folders:
-        if found := [path for path in folder.glob(RUNS) if path.parent.name == key]:
-            return Stored(found[0])
+        if path := record_with(key, folder):
+            return Stored(path)
     places = " or ".join(map(str, folders))
     raise UserError(f"no run in {places} has the key {key!r}. `fedduet runs` lists the keys.")
 
@@ -120,10 +120,9 @@ class Verification:
 
     def cost(self) -> str:
         ahead = Forecast([self.run], self.folder)
-        on_cpu, on_gpu = (
-            duration(sum(estimate.seconds(job, device).busy for job in ahead.jobs) + 30)
-            for device in (estimate.TWO_CORES, estimate.RTX_4090)
-        )
+        devices = estimate.TWO_CORES, estimate.RTX_4090
+        busy = (sum(estimate.seconds(job, each).busy for job in ahead.jobs) for each in devices)
+        on_cpu, on_gpu = (duration(estimate.START_SECONDS + seconds) for seconds in busy)
         record = self.stored.record
         took, device = duration(sum(record.seconds.values())), record.environment["device"]
         return "\n".join(

@@ -31,8 +31,10 @@ AS_PRINTED = ", as printed"
 
 
 class Study(NamedTuple):
-    title: str
-    """The backbone, the data, the seeds and the hardware."""
+    name: str
+    """The backbone and the data."""
+    details: str
+    """The scale, the seeds and the hardware."""
     tables: list[tuple[str, pd.DataFrame]]
     """Each with its caption. All entries are text."""
 
@@ -58,7 +60,8 @@ def label(row: str) -> str:
 def read_runs(records: Iterable[Path]) -> pd.DataFrame:
     """A row for each run: the paper's backbone first, and then the largest training sets."""
     stored = [run for run in map(Stored, sorted(records)) if "diverged" not in run.record.data]
-    rows = [_row(run, [other.job for other in stored]) for run in stored]
+    jobs = [run.job for run in stored]
+    rows = [_row(run, jobs) for run in stored]
     if not rows:
         return pd.DataFrame(columns=["study"])
     order = ["as printed", "images", "place"]
@@ -71,7 +74,8 @@ def _row(stored: Stored, others: list[Run]) -> dict[str, Any]:
     variants = _usual_plans()[""].methods.variants(run.method) if _is_built_in(run) else ["joint"]
     row = f"{run.method}:{variant}" if variant in variants else run.method
     nearest, changed = _settings(run, row, others)
-    remarks = [*_conditions(run), *filter(None, [nearest])]
+    conditions = _conditions(run)
+    remarks = [*conditions, *filter(None, [nearest])]
     if epsilon := changed.pop("epsilon", None):
         remarks.append(f"ε={epsilon:g}")
         changed.pop("repeatable_noise", None)  # it picks the draw, as a seed does
@@ -83,9 +87,8 @@ def _row(stored: Stored, others: list[Run]) -> dict[str, Any]:
     is_papers = backbone == _usual_plans()[""].config.backbone
     return {
         "study": f"{backbone}, {data['label']}, {images}",
-        "backbone": backbone,
         "as printed": is_papers and _is_full_size(stored),
-        "trial": bool(changed or _conditions(run)),
+        "trial": bool(changed or conditions),
         "images": data["n_train"],
         "row": row,
         "Method": ", ".join([label(row), *remarks]),
@@ -235,15 +238,15 @@ def hardware(runs: pd.DataFrame) -> str:
     return ". ".join([usual, *apart])
 
 
-def title(runs: pd.DataFrame) -> str:
+def _details(runs: pd.DataFrame) -> str:
     stored = list(runs["stored"])
     seeds = " and ".join(map(str, sorted({run.job.partition.seed for run in stored})))
     scale = "the whole dataset" if _is_full_size(stored[0]) else "not the whole dataset"
-    return f"{runs['study'].iloc[0]}: {scale}. Seed {seeds}; {hardware(runs)}."
+    return f"{scale}. Seed {seeds}; {hardware(runs)}."
 
 
 def studies(runs: pd.DataFrame) -> Iterator[Study]:
-    for _, study in runs.groupby("study", sort=False):
+    for name, study in runs.groupby("study", sort=False):
         tables = []
         if study["whole"].any():
             tables.append((WHOLE_CAPTION, accuracy_table(study[study["whole"]])))
@@ -255,4 +258,4 @@ def studies(runs: pd.DataFrame) -> Iterator[Study]:
             alike = alike[~alike["by round"]]
             if not alike["whole"].all():
                 tables.append((f"{setting}. {STOPPED_CAPTION}", first_tasks_table(alike)))
-        yield Study(title(study), tables)
+        yield Study(str(name), _details(study), tables)

@@ -72,7 +72,9 @@ def _check_tasks(job: Partition) -> None:
     if origin.stream == "class":
         order = reordered(origin.class_order or range(origin.size.classes), job.class_order)
         sizes = [len(t.classes) for t in class_incremental(order, job.tasks, job.initial_classes)]
-    if count and origin.stream == "task":
+    if not count:
+        return
+    if origin.stream == "task":
         raise UserError(f"partitions: {job.scheme} is for streams of classes or of domains.")
-    for task, size in enumerate(sizes if count else ()):
-        check_count(count or 0, size, clients_at(job.schedule, task, job.tasks, job.clients))
+    for task, size in enumerate(sizes):
+        check_count(count, size, clients_at(job.schedule, task, job.tasks, job.clients))

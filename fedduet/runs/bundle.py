@@ -97,6 +97,11 @@ def take_in(bundle: Path, results: Path) -> Moved:
     return Moved(new, len(paths) - new)
 
 
+def record_with(key: str, folder: Path) -> Path | None:
+    """In a bundle, or in a results folder."""
+    return next((path for path in folder.glob(RUNS) if path.parent.name == key), None)
+
+
 def outdated(bundle: Path, methods: Methods) -> list[Path]:
     """The records whose runs would have another key under the code in force, or none."""
 
