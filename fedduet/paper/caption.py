@@ -67,6 +67,7 @@ def describe(section: Section, cells: pd.DataFrame, results: Results) -> Caption
         facts["untestable"] = UNTESTABLE
     if (cells["metric"] == "memory_mib").any():
         facts["whole_peaks"] = sum("added_bytes" not in record.memory for record in records)
+        facts["on_cpu"] = sum(record.memory["kind"] == "resident" for record in records)
     macros = TEMPLATES.get_template("caption.txt.j2").make_module(facts)
     return Caption(*(" ".join(getattr(macros, name)().split()) for name in Caption._fields))
 

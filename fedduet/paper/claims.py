@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fedduet.paper.experiments import COSTS
 from fedduet.paper.frame import Row, grouped, rows
 from fedduet.paper.verdicts import Check
 from fedduet.plugins.registry import FULL_TUNING
@@ -19,6 +20,8 @@ class Claim(NamedTuple):
     text: str
     target: str
     checks: Callable[[pd.DataFrame], Iterator[Check]]
+    fallback: str | None = None
+    """A cheaper target, which gives the verdict for as long as `target` has not run."""
 
 
 def _gap(a: Row | None, b: Row | None) -> np.ndarray:
@@ -166,12 +169,14 @@ CLAIMS = (
         "Fed-Duet's traffic is orders of magnitude below full tuning's (taken as 100 times less).",
         "figure3",
         partial(sends_less, FULL_TUNING, 100),
+        COSTS,
     ),
     Claim(
         "Fed-Duet's traffic is about an order of magnitude below MoAFCL's (taken as 5 times less).",
         "figure3",
         partial(sends_less, ("moafcl",), 5),
+        COSTS,
     ),
-    Claim("Fed-Duet needs the least memory.", "figure3", leads("memory_mib")),
+    Claim("Fed-Duet needs the least memory.", "figure3", leads("memory_mib"), COSTS),
     Claim("Fed-Duet leads after every task with 20 clients.", "figure4", leads("step_acc")),
 )

@@ -30,17 +30,25 @@ class Finding(NamedTuple):
 
 def findings(measured: Measured) -> list[Finding]:
     """Each claim for each reading of Fed-Duet."""
-    by_name, found = {section.name: (section, cells) for section, cells in measured}, []
+    by_name = {section.name: (section, cells) for section, cells in measured}
+    found = []
     for claim, reading in product(CLAIMS, READINGS):
-        section, cells = by_name[claim.target]
-        cells = _seen_by(reading, section, cells)
-        checks = sorted(
-            claim.checks(cells) if len(cells) else (),
-            key=lambda check: math.inf if math.isnan(check.margin) else check.margin,
-        )
-        comparable = section.comparable and section.whole
-        found.append(Finding(claim, overall(checks), comparable, checks, reading))
+        finding = _judge(claim, reading, *by_name[claim.target])
+        if finding.verdict == "not run" and claim.fallback in by_name:
+            cheaper = claim._replace(target=claim.fallback)
+            finding = _judge(cheaper, reading, *by_name[claim.fallback])
+        found.append(finding)
     return found
+
+
+def _judge(claim: Claim, reading: str, section: Section, cells: pd.DataFrame) -> Finding:
+    cells = _seen_by(reading, section, cells)
+    checks = sorted(
+        claim.checks(cells) if len(cells) else (),
+        key=lambda check: math.inf if math.isnan(check.margin) else check.margin,
+    )
+    comparable = section.comparable and section.whole
+    return Finding(claim, overall(checks), comparable, checks, reading)
 
 
 def _seen_by(reading: str, section: Section, cells: pd.DataFrame) -> pd.DataFrame:

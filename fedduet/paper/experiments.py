@@ -348,3 +348,16 @@ TARGETS = {
         "experts",
     ),
 }
+
+COSTS = "figure3_costs"
+SHORT_RUNS = Target(
+    "Figure 3's traffic and memory, from short runs of two tasks with two rounds each. There are "
+    "four training images of each class, which under the paper's settings is one batch for each "
+    "client. Traffic is all bytes sent up and down, and memory is what a client's work adds.",
+    (Part(COSTS, ("traffic_mb", "memory_mib"), ALL, one_seed=True),),
+    keys={"train_per_class": 4, "test_per_class": 1, "rounds": 2, "stop_after_task": 2},
+)
+"""These costs follow mostly from shapes, so they can be measured long before Figure 3 has run.
+
+The target is built only when it is named, since Figure 3 itself shows the same for whole runs.
+"""

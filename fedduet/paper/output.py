@@ -7,7 +7,7 @@ from typing import Any
 from fedduet.core.errors import UserError, unknown
 from fedduet.core.job import Job
 from fedduet.paper import trials
-from fedduet.paper.experiments import TARGETS
+from fedduet.paper.experiments import COSTS, SHORT_RUNS, TARGETS
 from fedduet.paper.own_experiments import declare
 from fedduet.paper.request import Request, Section
 from fedduet.paper.sections import plan_section
@@ -42,9 +42,11 @@ def _section(plan: Plan, name: str) -> tuple[Section, dict[str, Job]]:
             varied, target = declare(plan, name)
         elif name == TUNED:
             varied, target = trials.declare(plan)
+        elif name == COSTS:
+            varied, target = plan, SHORT_RUNS
         else:
             varied, target = plan, TARGETS[name]
-        tables = [other for other in names(plan) if files(other, plan)[0].endswith(".tex")]
+        tables = [other for other in target_names(plan) if files(other, plan)[0].endswith(".tex")]
         number = tables.index(name) + 1 if name in tables else None
         plan.sections[name] = plan_section(varied, name, target, number)
     return plan.sections[name]
@@ -56,7 +58,7 @@ def names(plan: Plan) -> list[str]:
 
 
 def target_names(plan: Plan) -> list[str]:
-    return [*names(plan), TUNED]
+    return [*names(plan), COSTS, TUNED]
 
 
 def checked_plan(config: Mapping[str, Any], results: Path, dry: bool = False) -> Plan:

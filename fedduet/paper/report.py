@@ -39,7 +39,8 @@ def write(request: Request, results: Results, records: Sequence[Path] = ()) -> l
     by_reading = {row: [finding for finding in found if finding.reading == row] for row in READINGS}
     paths = dict.fromkeys(path for section in request.sections for path in section.paths)
     runs = results.runs(paths)
-    listed = {run.path: run for run in [*runs, *map(Stored, records)]}
+    listed = {run.path: run for run in [*map(Stored, records), *runs]}
+    by_study = read_runs(records)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -61,8 +62,8 @@ def write(request: Request, results: Results, records: Sequence[Path] = ()) -> l
         sections=[_shown(section, cells, results) for section, cells in measured],
         partitions=_partitions(runs),
         finished=len(runs),
-        studies=list(studies(read_runs(records))),
-        records=len(records),
+        studies=list(studies(by_study)),
+        records=len(by_study),
         runs=sorted(listed.values(), key=lambda run: run.job.name),
         mean=fmean,
         has=results.has,

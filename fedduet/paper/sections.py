@@ -26,7 +26,8 @@ def plan_section(
     plan: Plan, name: str, target: Target, number: int | None
 ) -> tuple[Section, dict[str, Job]]:
     """The section, and by key the jobs whose outputs it reads."""
-    parts = [(part, plan_part(plan, part)) for part in target.parts]
+    varied = plan.varied(target.keys)
+    parts = [(part, plan_part(varied, part)) for part in target.parts]
     cells = [cell for _, of_part in parts for cell in of_part]
     paths = {source.path: None for cell in cells for seed in cell.sources for source in seed}
     jobs: dict[str, Any] = {key: plan.jobs[key] for key in (path.split("/")[-2] for path in paths)}

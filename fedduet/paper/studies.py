@@ -12,6 +12,7 @@ from fedduet.backbone.jobs import Pruned, Student
 from fedduet.core.errors import UserError
 from fedduet.data.jobs import concentration
 from fedduet.data.source import source_of
+from fedduet.paper.experiments import SHORT_RUNS
 from fedduet.paper.measures import METRICS, Stored
 from fedduet.paper.printed import printed
 from fedduet.paper.request import Key
@@ -59,13 +60,20 @@ def label(row: str) -> str:
 
 def read_runs(records: Iterable[Path]) -> pd.DataFrame:
     """A row for each run: the paper's backbone first, and then the largest training sets."""
-    stored = [run for run in map(Stored, sorted(records)) if "diverged" not in run.record.data]
+    stored = [run for run in map(Stored, sorted(records)) if _has_useful_accuracy(run)]
     jobs = [run.job for run in stored]
     rows = [_row(run, jobs) for run in stored]
     if not rows:
         return pd.DataFrame(columns=["study"])
     order = ["as printed", "images", "place"]
     return pd.DataFrame(rows).sort_values(order, ascending=[False, False, True], kind="stable")
+
+
+def _has_useful_accuracy(run: Stored) -> bool:
+    """The short runs that measure costs are tested on one image of each class."""
+    caps = ("train_per_class", "test_per_class")
+    is_short = all(getattr(run.job.data, name) == SHORT_RUNS.keys[name] for name in caps)
+    return not is_short and "diverged" not in run.record.data
 
 
 def _row(stored: Stored, others: list[Run]) -> dict[str, Any]:

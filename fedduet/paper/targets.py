@@ -96,6 +96,8 @@ class Target:
     """For a figure, the module in `figures` that draws it."""
     latex: bool = False
     """The caption is LaTeX, not text."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of the configuration that all its runs replace. They do not make it incomparable."""
 
 
 def title(name: str) -> str:

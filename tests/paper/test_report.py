@@ -126,6 +126,31 @@ def test_traffic_is_judged_by_its_ratio(tmp_path, monkeypatch, words, times, exp
     assert verdict(tmp_path, words, lambda run: 60, partitions="iid") == expected
 
 
+def test_short_runs_judge_the_costs_until_figure_3_has_run(tmp_path, monkeypatch):
+    def traffic(run, _):
+        rival = 600 if run.job.stop_after_task else 6
+        return 1 if run.job.method == "fedduet" else rival
+
+    def judged():
+        sections = [measured(each.sections[0], Results(tmp_path, True)) for each in (whole, short)]
+        found = comparison.findings(sections)[0]
+        return found.claim.target, found.verdict, found.comparable
+
+    monkeypatch.setitem(METRICS, "traffic_mb", METRICS["traffic_mb"]._replace(read=traffic))
+    monkeypatch.setattr(comparison, "CLAIMS", [c for c in CLAIMS if "below full" in c.text])
+    plan = Plan({"preset": "paper"}, tmp_path)
+    whole, short = Output(plan, "figure3"), finish(Output(plan, "figure3_costs"))
+    assert judged() == ("figure3_costs", "one seed, positive", True)
+    assert {
+        (run.data.train_per_class, run.settings.get("rounds", 2), run.steps)
+        for run in short.jobs.values()
+    } == {(4, 2, 2)}
+    short.publish()
+    assert "17 of 17 runs, memory is a CPU's" in (tmp_path / "figure3_costs.tex").read_text()
+    finish(whole)
+    assert judged() == ("figure3", "fails", True)
+
+
 @pytest.mark.parametrize(
     ("gain", "control", "expected"), [(0.5, 3, "holds"), (2, 3, "fails"), (0, 0.5, "not run")]
 )
