@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 from pathlib import Path
@@ -13,7 +12,6 @@ from fedduet.check.world import ARCHITECTURE, tiny_model
 from fedduet.core.source_code import ROOT
 from tests.trial import World
 
-gc.set_threshold(200_000)  # or the collector keeps rescanning what torch has imported
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or the jobs that tests start would spin
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of them would compile the package
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fedduet.check.world import World, tiny_model
+from fedduet.core.memory import collect_seldom
 from fedduet.federation.settings import TrainSettings
 from fedduet.plugins.own_methods import import_method
 from fedduet.plugins.registry import Methods, method_names
@@ -22,7 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "every_method(gradient): runs for each method, or some")
-    gc.freeze()  # or the collector keeps rescanning what torch has imported
+    collect_seldom()
+    gc.freeze()  # what torch has imported is no garbage
     torch.set_num_threads(1)  # more only slow the tiny models down
 
 

@@ -106,20 +106,16 @@ class Verification:
             located["source"] = weights.source
         return located
 
-    def prepare(self) -> None:
-        """Forget an earlier verification that has finished. One that was stopped will go on."""
+    def share_downloads(self) -> None:
         for name in ("archives", "backbones"):
             shared, link = self._plan.results / "store" / name, self.folder / "store" / name
             shared.mkdir(parents=True, exist_ok=True)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(Path("..", "..", "store", name))
-        if self.run.output(self.folder).exists():
-            shutil.rmtree(self.run.output(self.folder).parent)
-            shutil.rmtree(self.folder / "store" / "finished")
 
     def cost(self) -> str:
-        ahead = Forecast([self.run], self.folder)
+        ahead = Forecast([self.run], self.folder, again=True)
         devices = estimate.TWO_CORES, estimate.RTX_4090
         busy = (sum(estimate.seconds(job, each).busy for job in ahead.jobs) for each in devices)
         on_cpu, on_gpu = (duration(estimate.START_SECONDS + seconds) for seconds in busy)
@@ -137,6 +133,10 @@ class Verification:
     def compare(self) -> list[Compared]:
         """Accuracies after whole tasks, and losses in the rounds of a task that was cut short."""
         compute = self._plan.config.compute()
+        # An earlier verification that has finished is done again. One that was stopped goes on.
+        if self.run.output(self.folder).exists():
+            shutil.rmtree(self.run.output(self.folder).parent)
+            shutil.rmtree(self.folder / "store" / "finished")
         for job in with_inputs([self.run]):
             if isinstance(job, Archive | Weights):  # under the same lock as any other job's
                 ensure(job, self._plan.results, compute)

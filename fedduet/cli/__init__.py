@@ -10,6 +10,7 @@ from typing import Any
 
 from fedduet.cli import commands
 from fedduet.cli.console import logging_to, report_error
+from fedduet.core.memory import collect_seldom
 
 FOR_RULES = ("build", "render")
 """Snakemake calls these, so `--help` leaves them out."""
@@ -17,6 +18,7 @@ FOR_RULES = ("build", "render")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
+    collect_seldom()
     try:
         with logging_to(getattr(options, "log", None)):
             failed = _run(options)

@@ -189,7 +189,7 @@ def verify(options: Namespace) -> None:
     keys = {name: value for name, value in _config(options).items() if name in verifying.KEYS}
     planned = Plan({"preset": "paper", "device": "auto"} | keys, options.results)
     verification = verifying.Verification(stored, planned, options.task, options.round)
-    verification.prepare()
+    verification.share_downloads()
     print(verification.cost(), flush=True)
     if not options.dry_run:
         compared = verification.compare()
@@ -235,7 +235,6 @@ def build(options: Namespace) -> None:
     job = read_job(options.job)
     store_reference(job, options.results)
     work(job, options.results, compute, options.log, options.requeue, options.runs_per_gpu)
-    gc.freeze()  # or Python would scan torch's millions of objects as it exits
 
 
 def render(options: Namespace) -> None:
@@ -261,23 +260,10 @@ def check(options: Namespace) -> None:
     known.declaration(*known.files)
     if not find_spec("pytest"):
         raise UserError("the suite needs pytest: pip install pytest")
-    suite = [
-        "--pyargs",
-        "fedduet.check.suite",
-        "-p",
-        "fedduet.check.plugin",
-        "--noconftest",
-    ]
+    suite = ["--pyargs", "fedduet.check.suite", "-p", "fedduet.check.plugin", "--noconftest"]
     chosen = [f"--method={options.file}", f"--public={options.public}"]
     chosen.append(f"--learn-with={json.dumps(dict(map(_assignment, options.learn_with)))}")
-    quiet = [
-        "-q",
-        "--tb=short",
-        "--assert=plain",
-        "-p",
-        "no:cacheprovider",
-        "--override-ini=addopts=",
-    ]
+    quiet = ["-q", "--tb=short", "--assert=plain", "-pno:cacheprovider", "--override-ini=addopts="]
     if subprocess.call([sys.executable, "-m", "pytest", *suite, *chosen, *quiet]):
         raise UserError(f"{options.file} does not pass the suite.")
 

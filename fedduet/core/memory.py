@@ -1,9 +1,18 @@
 """How a job's process treats host memory."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def collect_seldom() -> None:
+    """Importing torch or planning a grid makes millions of objects that stay. Python would scan
+    them for garbage again and again, and once more as it exits."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

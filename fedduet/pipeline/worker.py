@@ -36,7 +36,6 @@ def work(
 ) -> None:
     """With `requeue`, a job that can resume outlasts the time limit of its SLURM job."""
     signal.signal(signal.SIGTERM, _stop)
-    gc.set_threshold(200_000)  # importing torch makes millions of objects, which it would rescan
     keep_freed_memory()
     planned = job.key
     with ExitStack() as stack:

@@ -58,6 +58,8 @@ def test_a_run_is_trained_again_each_time_and_apart(verify, tmp_path, monkeypatc
     assert code == 0
     assert printed.index("Estimated time") < printed.index("accuracy after task 2")
     assert "identical" in printed
+    assert "Runs: 1 to do" in verify("--dry-run")[1]
+    assert list(tmp_path.glob(f"results/verified/{bundle.RUNS}"))  # a dry run removes nothing
     assert not list((tmp_path / "results").glob(bundle.RUNS))
 
     monkeypatch.setattr("fedduet.evaluation.evaluator.Evaluator.score", every_answer_right)

@@ -11,6 +11,7 @@ from snakemake.settings.types import DeploymentMethod
 
 from fedduet.config.yaml_files import layered
 from fedduet.core.errors import UserError
+from fedduet.core.memory import collect_seldom
 from fedduet.core.source_code import LAYOUT
 from fedduet.data.jobs import Archive
 from fedduet.paper.output import Output, checked_plan, files, names, target_names
@@ -19,6 +20,8 @@ from fedduet.paper.due import request_file, write_request
 from fedduet.pipeline.conda import link_library, with_torch
 from fedduet.pipeline.status import failures
 from fedduet.pipeline.job_files import read_job, write_job
+
+collect_seldom()
 
 RESULTS = Path("results")
 SCRATCH = Path(".snakemake", "fedduet")

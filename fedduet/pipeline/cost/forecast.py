@@ -19,10 +19,12 @@ OTHER_JOBS = "features, students, inversions"
 
 
 class Forecast:
-    def __init__(self, jobs: list[Job], results: Path) -> None:
+    def __init__(self, jobs: list[Job], results: Path, again: bool = False) -> None:
+        """With `again`, the `jobs` count even if they have finished. Their inputs do not."""
         self.planned = sum(isinstance(job, Run) for job in jobs)
-        waiting = [job for job in jobs if not job.output(results).exists()]
-        self.jobs = [job for job in with_inputs(waiting) if not job.output(results).exists()]
+        waiting = {job.key: job for job in jobs if again or not job.output(results).exists()}
+        needed = with_inputs(waiting.values())
+        self.jobs = [j for j in needed if j.key in waiting or not j.output(results).exists()]
         self.runs = [job for job in self.jobs if isinstance(job, Run)]
 
     def disk(self) -> dict[str, float]:
