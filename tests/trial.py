@@ -5,6 +5,7 @@ import torch
 
 from fedduet.check import world
 from fedduet.check.world import TASKS
+from fedduet.data import partition
 from fedduet.federation.examples import Batch
 from fedduet.federation.method import Turn
 from fedduet.federation.state import Message, State
@@ -45,3 +46,7 @@ def distance(a: Message, b: Message) -> float:
 def shaken(state: Message, size: float = 0.05) -> State:
     generator = torch.Generator().manual_seed(1)
     return {n: v + size * torch.randn(v.shape, generator=generator) for n, v in state.items()}
+
+
+def read_owners(path):
+    return partition.FORMAT.read_arrays(path)["owners"]

@@ -205,9 +205,8 @@ class References:
             return {"numbers": checksum(json.loads(path.read_bytes()))}
         if path.suffix == ".json":
             weights = safetensors.numpy.load_file(path.with_name(WEIGHTS))
-            if isinstance(
-                job, DemoWeights | Student
-            ):  # Adam moves the keys' biases by rounding alone
+            if isinstance(job, DemoWeights | Student):
+                # Adam moves the keys' biases by rounding alone.
                 weights = {n: v for n, v in weights.items() if not n.endswith("in_proj_bias")}
             return {"sizes": checksum(json.loads(path.read_bytes())), "weights": sketch(weights)}
         with np.load(path) as stored:

@@ -59,9 +59,8 @@ def _confirmed(trained: list[Unused], plan: Plan) -> list[Unused]:
     if not sys.stdin.isatty():
         raise UserError("nothing was removed. Name the runs to remove, as in --runs KEY KEY.")
     with suppress(EOFError):
-        if input(f"To remove them, type their number, {len(trained)}: ").strip() == str(
-            len(trained)
-        ):
+        answer = input(f"To remove them, type their number, {len(trained)}: ")
+        if answer.strip() == str(len(trained)):
             return trained
     raise UserError("nothing was removed.")
 

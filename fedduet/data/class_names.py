@@ -63,7 +63,9 @@ def _resolved(labels: list[str], rows: list[Row]) -> dict[str, str]:
     ids = {label: name for label, name in names.items() if re.fullmatch(SYNSET, name)}
     lemmas = {label: _wordnet()[name] for label, name in ids.items() if name in _wordnet()}
     first = Counter(folded(words[0]) for words in lemmas.values())
-    names |= {k: ", ".join(w[: 1 + (first[folded(w[0])] > 1)]) for k, w in lemmas.items()}
+    for label, words in lemmas.items():
+        is_shared = first[folded(words[0])] > 1  # a second synonym then tells the classes apart
+        names[label] = ", ".join(words[:2]) if is_shared else words[0]
     alike = Counter(folded(names[label]) for label in lemmas)
     return names | {label: ids[label] for label in lemmas if alike[folded(names[label])] > 1}
 

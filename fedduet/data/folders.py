@@ -129,9 +129,10 @@ class _Tree:
         for path in sorted(folder.iterdir()):
             bare_document = not path.suffix and re.fullmatch(DOCUMENTS, path.name)
             document = (path.suffix.lower() in NOT_IMAGES or bare_document) and not path.is_dir()
-            (self.passed_over if document or re.fullmatch(CLUTTER, path.name) else kept).append(
-                path
-            )
+            if document or re.fullmatch(CLUTTER, path.name):
+                self.passed_over.append(path)
+            else:
+                kept.append(path)
         return kept
 
     def _ambiguous(self, example: Path, as_domains: str, as_classes: str) -> UserError:

@@ -153,14 +153,15 @@ def _from_table(
             cure = option(path, "split_column", header[found[0]])
             either = " or ".join(header[i] for i in found)
             raise UserError(f"{path}: the split may be in the column {either}. Set {cure}.")
-        columns |= {"split": found[0]} if found else {}
+        if found:
+            columns["split"] = found[0]
     flag = FLAGS.get(keys[columns["split"]]) if "split" in columns else None
-    meanings = (
-        dict(zip(("0", "1", "false", "true", "no", "yes"), 3 * flag, strict=True)) if flag else {}
-    )
     for number, line in lines:
         cells = {name: line[i] for name, i in columns.items()}
-        cells |= {"split": meanings.get(folded(cells["split"]), cells["split"])} if flag else {}
+        if flag and folded(cells["split"]) in ("0", "false", "no"):
+            cells["split"] = flag[0]
+        elif flag and folded(cells["split"]) in ("1", "true", "yes"):
+            cells["split"] = flag[1]
         yield f"{path}, line {number}", cells
 
 
@@ -204,23 +205,20 @@ class _Finder:
                 path = matches[0] if len(matches) == 1 else path / part.replace("\\", "/")
             if os.path.isfile(path):  # noqa: PTH113
                 return path
-        wanted = [folded(part) for part in parts[bool(windows.anchor) :]]
-        found = self._by_name.get(wanted[-1], []) if wanted else []
-        found = [
-            file
-            for file in found
-            if all(
-                folded(real) == part
-                for real, part in zip(
-                    file.parent.relative_to(self.folder).parts[::-1], wanted[-2::-1], strict=False
-                )
-            )
-        ]
+        wanted = [folded(part) for part in (parts[1:] if windows.anchor else parts)]
+        candidates = self._by_name.get(wanted[-1], []) if wanted else []
+        found = [file for file in candidates if self._lies_in(file, wanted[:-1])]
         if found[1:]:
             raise UserError(f"{place}: {written} may be {found[0]} or {found[1]}. Write its path.")
         if not found:
             raise UserError(f"{place}: there is no file {written} from {self.folder}.")
         return found[0]
+
+    def _lies_in(self, file: Path, folders: list[str]) -> bool:
+        """Whether the file's folders end as these do, for as far as both go."""
+        real = file.parent.relative_to(self.folder).parts
+        pairs = zip(reversed(real), reversed(folders), strict=False)
+        return all(folded(name) == wanted for name, wanted in pairs)
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

@@ -92,10 +92,6 @@ def _arrivals(store: Store, steps: np.ndarray) -> np.ndarray:
     return firsts[store.labels]
 
 
-def read_owners(path: Path) -> np.ndarray:
-    return FORMAT.read_arrays(path)["owners"]
-
-
 def read_scenario(job: Partition, store: Store, results: Path) -> Scenario:
     arrays = FORMAT.read_arrays(job.output(results))
     owners, steps = arrays["owners"], arrays.get("steps")

@@ -58,12 +58,8 @@ def build(job: Data, results: Path, compute: Compute = AUTO) -> None:
         for path in (path for path in paths if path.suffix == ".zip" and path.is_file()):
             with zipfile.ZipFile(path) as zipped:
                 refuse_escapes(zipped)
-        with (
-            inflating_in(job.output(results).parent),
-            reader.read(job.found, job.own, job.reading)
-            if job.own
-            else reader.read(*paths) as contents,
-        ):
+        arguments = (job.found, job.own, job.reading) if job.own else paths
+        with inflating_in(job.output(results).parent), reader.read(*arguments) as contents:
             contents = contents._replace(train=list(contents.train), test=list(contents.test))
             order = source.class_order or range(len(contents.classes))
             if len(contents.classes) != len(order):
@@ -120,9 +116,8 @@ def select(contents: Contents, job: Data) -> tuple[list[Entry], list[Entry]]:
         for group, entries in train.items():
             order = derive("validation", *group).permutation(len(entries))
             cut = round(job.validation * len(entries))
-            train[group], test[group] = (
-                [entries[i] for i in sorted(p)] for p in (order[cut:], order[:cut])
-            )
+            train[group] = [entries[i] for i in sorted(order[cut:])]
+            test[group] = [entries[i] for i in sorted(order[:cut])]
     kept, scored = ([e for group in sorted(split) for e in split[group]] for split in (train, test))
 
     # A class may be absent from one domain, but not from all.

@@ -70,7 +70,9 @@ def split_in(name: str) -> str | None:
     """The split that a name such as seg_train, TestSet or val2017 stands for."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     found = {SPLITS[word.lower()] for word in words if word.lower() in SPLITS}
-    return found.pop() if len(found) == 1 else "train" if found == {"train", "val"} else None
+    if found == {"train", "val"}:
+        return "train"
+    return found.pop() if len(found) == 1 else None
 
 
 def read_text(path: Path) -> str:

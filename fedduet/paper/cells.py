@@ -148,7 +148,7 @@ def _moments(
     if part.each == "round":
         settings: Any = plan.settings(fedduet_row(plan))
         rounds = range(run.stop_after_round or settings.rounds)
-        stages = [1 + (settings.stage(r) != settings.stage(0)) for r in rounds]
+        stages = [1 if settings.stage(r) == settings.stage(0) else 2 for r in rounds]
         return [
             (f"round/{r}", f"task=0;round={r + 1}", {"step": str(r + 1), "stage": f"stage {stage}"})
             for r, stage in enumerate(stages)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fedduet.backbone.cache import read_features
 from fedduet.backbone.clip import Backbone
@@ -54,9 +55,16 @@ class Classifier:
         self._features = module.ABOUT.features
         self._backbone = Backbone.load(folder, choose_device())
         migrate(saved, self._backbone)
-        sizes = facts["clients"], facts["tasks"], saved.anchors, facts["stream"]
-        texts = facts.get("template", ()), facts.get("underscores", False)
-        setup = Setup(self._backbone, facts["classes"], *sizes, *texts)
+        setup = Setup(
+            backbone=self._backbone,
+            classes=facts["classes"],
+            clients=facts["clients"],
+            tasks=facts["tasks"],
+            anchors=saved.anchors,
+            stream=facts["stream"],
+            templates=facts.get("template", ()),
+            underscores=facts.get("underscores", False),
+        )
         settings = module.Settings(**facts["settings"])
         federation = Federation(module.METHOD, settings, setup, facts["seed"])
         federation.clients[0], federation.deployed[0] = saved.state, saved.message
@@ -69,9 +77,10 @@ class Classifier:
         if not (files := [Path(path).expanduser() for path in paths]):
             return []
         with self._batches([Entry(str(file), 0, file.read_bytes) for file in files]) as batches:
-            best = [self._predict(batch).logits.softmax(dim=1).max(dim=1) for batch in batches]
-        pairs = (p for maxima in best for p in zip(*(x.tolist() for x in maxima), strict=True))
-        return [Guess(f, self.classes[i], p) for f, (p, i) in zip(files, pairs, strict=True)]
+            logits = torch.cat([self._predict(batch).logits for batch in batches])
+        probabilities, numbers = logits.softmax(dim=1).max(dim=1)
+        labels = [self.classes[number] for number in numbers.tolist()]
+        return list(map(Guess, files, labels, probabilities.tolist()))
 
     def to_open_clip(self, folder: Path | str) -> None:
         """Write the trained towers for `open_clip.create_model("local-dir:FOLDER")`.

@@ -37,7 +37,8 @@ class SavedClient:
 
     def write(self, path: Path) -> None:
         tensors = under("state", self.state) | under("message", self.message)
-        tensors |= {} if self.anchors is None else {"anchors": self.anchors}
+        if self.anchors is not None:
+            tensors["anchors"] = self.anchors
         arrays = {name: value.numpy() for name, value in tensors.items()}
         FORMAT.write_arrays(path, arrays | {"facts": json.dumps(self.facts)})
 

@@ -99,11 +99,12 @@ class Tracker:
         if not self._names:
             return
         federation, noted = self._federation, defaultdict(list)
-        for entry in (e for e in federation.log if (e["task"], e["round"]) == (task.index, round_)):
-            for name, value in (
-                item for notes in entry["notes"].values() for item in notes.items()
-            ):
-                noted[f"{entry['exchange']}/{name}"].append(value)
+        for entry in federation.log:
+            if (entry["task"], entry["round"]) != (task.index, round_):
+                continue
+            for notes in entry["notes"].values():
+                for name, value in notes.items():
+                    noted[f"{entry['exchange']}/{name}"].append(value)
         values = {name: fmean(by_client) for name, by_client in noted.items()}
         try:
             if self._previews:

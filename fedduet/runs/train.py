@@ -112,15 +112,10 @@ class Training:
         compute: Compute = AUTO,
         vetting: bool = True,
     ) -> None:
-        self.job, self.checkpointer, split, device = (
-            job,
-            checkpointer,
-            job.partition,
-            choose_device(compute),
-        )
-        backbone = Backbone.load(
-            job.weights.output(results).parent, device, job.precision, compute.compile
-        )
+        self.job, self.checkpointer = job, checkpointer
+        split, device = job.partition, choose_device(compute)
+        folder = job.weights.output(results).parent
+        backbone = Backbone.load(folder, device, job.precision, compute.compile)
         self.images = _images(job, job.data, job.features, backbone, results, compute)
         self._unseen = job.unseen and _images(
             job, job.unseen, job.unseen_features, backbone, results, compute
@@ -204,14 +199,13 @@ class Training:
             evaluator.deal_among(federation.order)
 
         def after_client(share: float) -> None:
-            if (
-                self.checkpointer.is_due()
-            ):  # with many clients, even gathering their states takes time
-                self._spent("training")
-                self.checkpointer.offer(self._checkpoint(task.index, rounds_done))
-                if 0 < share < 1:
-                    text = f"{share:.0%} of round {rounds_done + 1} of {rounds}"
-                    self._report(task, rounds_done + share, text)
+            if not self.checkpointer.is_due():  # with many clients, gathering states takes time
+                return
+            self._spent("training")
+            self.checkpointer.offer(self._checkpoint(task.index, rounds_done))
+            if 0 < share < 1:
+                text = f"{share:.0%} of round {rounds_done + 1} of {rounds}"
+                self._report(task, rounds_done + share, text)
 
         def after_round(round_: int) -> None:
             nonlocal rounds_done

@@ -8,11 +8,11 @@ import pytest
 from PIL import Image, ImageOps
 
 from fedduet.core.errors import UserError
-from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.paper.output import Output
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
+from tests.trial import read_owners
 
 CLASSES = ("cat", "Mésange", "R&D_50% <b>")
 LINES = [

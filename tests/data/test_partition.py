@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from fedduet.check.world import TASKS
-from fedduet.data.partition import read_owners
 from fedduet.data.splits import split
 from fedduet.data.store import Store
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
 from fedduet.plugins.registry import method_names
+from tests.trial import read_owners
 
 LABELS = np.repeat(np.arange(20), 50)
 

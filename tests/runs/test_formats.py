@@ -16,7 +16,6 @@ from fedduet.core.errors import UserError
 from fedduet.core.files import atomic
 from fedduet.core.identity import read_ledger
 from fedduet.data import sizes
-from fedduet.data.partition import read_owners
 from fedduet.data.store import Store
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation.metrics import accuracies
@@ -27,6 +26,7 @@ from fedduet.pipeline import revisions
 from fedduet.pipeline.progress import standing
 from fedduet.runs import bundle
 from fedduet.runs.checkpoint import Checkpoint
+from tests.trial import read_owners
 
 V1 = Path(__file__).parents[1].joinpath("samples") / "v1"
 V2, V3 = V1.with_name("v2"), V1.with_name("v3")

@@ -23,29 +23,24 @@ def draw(cells: pd.DataFrame, results: Results) -> Drawing:
     figure = Figure((WIDTH, 0.3 + (0.5 + 1.5 * lines) * len(cells)))
     frames = figure.subfigures(len(cells), squeeze=False)[:, 0]
     for frame, cell, chosen in zip(frames, rows(cells), counts, strict=True):
-        shares = (
-            chosen
-            / chosen.sum(axis=2, keepdims=True)
-            * results.read(cell.path).job.settings["top_k"]
-        )
+        top_k = results.read(cell.path).job.settings["top_k"]
+        shares = top_k * chosen / chosen.sum(axis=2, keepdims=True)
+        tasks, blocks, experts = shares.shape
         grid = frame.subplots(lines, ACROSS, sharex=True, sharey=True, squeeze=False)
         for block, axes in enumerate(grid.flat):
-            if block >= shares.shape[1]:
+            if block >= blocks:
                 axes.set_visible(False)
                 continue
             mesh = axes.pcolormesh(
-                *map(np.arange, shares.shape[2::-2]),
+                np.arange(experts),
+                np.arange(tasks),
                 100 * shares[:, block],
                 vmin=0,
                 vmax=100,
                 cmap="cividis",
             )
-            axes.set(
-                title=f"Block {block}",
-                xlabel="Expert",
-                ylabel="Task",
-                ylim=(len(chosen) - 0.5, -0.5),
-            )
+            axes.set(title=f"Block {block}", xlabel="Expert", ylabel="Task")
+            axes.set_ylim(tasks - 0.5, -0.5)
             axes.locator_params(integer=True, nbins=5)
             axes.label_outer()
         frame.colorbar(mesh, ax=grid, label="Images (%)", pad=0.02)

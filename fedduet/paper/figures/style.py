@@ -54,11 +54,12 @@ class Drawing(NamedTuple):
 def look(cell: Row) -> dict[str, Any]:
     spare = zlib.crc32(cell.arm.row.encode())
     colour, marker = LOOKS.get(cell.arm.row, (SPARE[spare % len(SPARE)], "1234"[spare % 4]))
+    line = ":" if cell.arm.row in FULL_TUNING else "-"
     return {
         "color": colour,
         "marker": marker,
         "markersize": 3.5,
-        "linestyle": "--" if cell.reference else ":" if cell.arm.row in FULL_TUNING else "-",
+        "linestyle": "--" if cell.reference else line,
         "linewidth": 1.8 if cell.arm.ours or cell.ours else 1,
         "zorder": 3 if cell.arm.ours or cell.ours else 2,
         "label": f"{cell.arm.label} (ours)" if cell.ours else cell.arm.label,

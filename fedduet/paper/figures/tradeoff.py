@@ -46,7 +46,9 @@ def _bars(axes: Axes, cells: list[Row], log: bool) -> None:
     else:
         axes.margins(x=0.18)
     for place, value, spread in zip(places, values, np.nan_to_num(spreads), strict=True):
-        text = "none" if not value else f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
+        text = f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
+        if value == 0:
+            text = "none"
         end = max(value + spread, axes.get_xlim()[0])
         axes.annotate(text, (end, place), (2, 0), textcoords="offset points", va="center", size=7)
     axes.set_yticks(places, [cell.arm.label for cell in cells])
