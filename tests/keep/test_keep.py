@@ -5,6 +5,7 @@ import shutil
 import pytest
 import yaml
 
+from fedduet.check.stored import Reference
 from fedduet.core.source_code import ROOT
 from tests.project import call, copy_project, edit, snakemake, trained
 
@@ -23,13 +24,32 @@ class METHOD(ZeroShot):
 """
 
 
+ONE_CASE = """
+all_cases = method_cases
+
+def method_cases(declaration):
+    return {"defaults": all_cases(declaration)["defaults"]}
+"""
+
+
+def use_one_case_for_each_method(project):
+    """test_references.py runs the others."""
+    with (project / "fedduet/check/cases.py").open("a") as file:
+        file.write(ONE_CASE)
+    for path in project.glob("fedduet/check/values/methods.*.json"):
+        reference = Reference.read(path)
+        reference._replace(cases={"defaults": reference.cases["defaults"]}).write(path)
+
+
 @pytest.mark.keep
 def test_a_harmless_edit_is_kept_and_a_real_one_repeats_its_runs(tmp_path, tiny_folder):
     project = copy_project(tmp_path)
     for path in project.glob("fedduet/methods/*.py"):  # each would add its tiny runs
         if path.stem[0] != "_" and path.stem not in ("fedavg", "fedprox", "zeroshot"):
             path.unlink()
-    shutil.rmtree(project / "fedduet/methods/powder")
+    for name in ("powder", "fedknow"):
+        shutil.rmtree(project / "fedduet/methods" / name)
+    use_one_case_for_each_method(project)
     demo = project / "workflow/presets/demo.yaml"
     demo.write_text(demo.read_text().partition("settings:")[0])  # which name those methods
     (project / "mine.py").write_text(OWN)

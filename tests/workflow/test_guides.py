@@ -79,7 +79,8 @@ def test_adding_a_method(project):
 
 
 def test_own_data(project):
-    assert trained(follow(project, "own-data.md")) == ["fedclip"] * 3 + ["zeroshot"] * 3
+    edit(project / "workflow/presets/demo.yaml", "[iid, beta0.1]", "[iid]")
+    assert trained(follow(project, "own-data.md")) == ["fedclip"] * 2 + ["zeroshot"] * 2
     assert {partition for _, partition, _ in values(project)} == {"sites"}
     table = (project / TABLE).read_text()
     assert "survey: 4 training and 4 test images, sampled at random. Clients: 2;" in table

@@ -41,18 +41,20 @@ def test_table_1_builds_where_the_package_is_installed(origin, tmp_path, tiny_fo
         wanted = f"git+{source.as_uri()}"
     run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", wanted)
     shutil.rmtree(source)
-    assert all((site / path.relative_to(ROOT)).exists() for path in ROOT.glob("fedduet/**/*.py"))
+    shipped = [path for kind in ("py", "json", "j2") for path in ROOT.glob(f"fedduet/**/*.{kind}")]
+    assert all((site / path.relative_to(ROOT)).exists() for path in shipped)
 
     run(fedduet, "init", study := tmp_path / "my study")
+    planned = subprocess.check_output([python, "-m", "snakemake", "-n"], cwd=study, text=True)
+    assert "results/report.html" in planned
+    if origin == "git":  # pip builds a wheel from it too, so its files behave as that one's do
+        return
     config = [f"backbone=local-dir:{tiny_folder}", "partitions=iid", "train_per_class=1"]
     config += ["own_methods=examples/promptfl.py", "methods=[promptfl,zeroshot]"]
     config += ["test_per_class=1", "tasks=2", "rounds=1"]
     run(python, "-m", "snakemake", "-c2", "results/table1.tex", "--config", *config, cwd=study)
     assert len(values(study)) == 4
-    planned = subprocess.check_output([python, "-m", "snakemake", "-n"], cwd=study, text=True)
-    assert "results/report.html" in planned
-    if origin == "wheel":
-        run(fedduet, "check", "examples/promptfl.py", cwd=study)
+    run(fedduet, "check", "examples/promptfl.py", cwd=study)
 
 
 def test_another_environment_gets_the_library_and_nothing_beside_it(tmp_path):
