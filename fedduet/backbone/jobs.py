@@ -1,12 +1,13 @@
 """The jobs that provide a backbone and what is computed from it once."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
+from fedduet.data.protocol import TEST_CROP
 
 CONFIG = "open_clip_config.json"
 WEIGHTS = "open_clip_model.safetensors"
@@ -96,6 +97,9 @@ class Features(OnTowers):
     """For a method that never trains. The cache then has the store's last rows alone."""
     crop_tests: bool = False
     """Test images get a random crop, as under `protocol: authors`."""
+
+    def keyed(self) -> dict[str, Any]:
+        return super().keyed() | TEST_CROP if self.crop_tests else super().keyed()
 
     @property
     def tower(self) -> str:

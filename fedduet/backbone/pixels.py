@@ -22,6 +22,25 @@ HELD_BYTES = 2 << 30
 """The most that a dataset may take in order to be held on the device."""
 
 
+def whole_pixel_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    """Left, top, right and bottom, distributed as in `RandomResizedCrop(scale=(0.9, 1))`.
+
+    Test images need this very crop. On CIFAR's 32 pixels, CLIP scores about two points more under
+    one that may start between two pixels.
+    """
+    for _ in range(10):
+        area = width * height * rng.uniform(0.9, 1)
+        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if across <= width and down <= height:
+            left, top = int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1))
+            return left, top, left + across, top + down
+    # No draw has fitted, so take the largest central part with a ratio in that range.
+    across, down = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
 class Pixels:
     """The backbone's own preprocessing, cut in two: bytes on the host, floats on the device.
 
@@ -68,7 +87,7 @@ class Pixels:
 
     def digest(self, row: int) -> bytes:
         """Images with the same digest have the same pixels."""
-        mark = b"cropped" if self.crops([row]) else b""
+        mark = b"cropped at whole pixels" if self.crops([row]) else b""
         return hashlib.sha256(mark + self.store.encoded(row)).digest()
 
     def load(self, rows: Sequence[int], crop: np.random.Generator | None = None) -> Tensor:
@@ -96,11 +115,10 @@ class Pixels:
         return (x / 255 - self._mean) / self._std
 
     def _plain(self, row: int) -> np.ndarray:
-        if self.crops([row]):
-            return self._cropped(
-                row, derive("test crop", self.digest(row).hex()).random(4).tolist()
-            )
         image = self.store.image(row)
+        if self.crops([row]):
+            box = whole_pixel_box(*image.size, derive("test crop", self.digest(row).hex()))
+            return np.asarray(image.crop(box).resize(self._size[::-1], Image.Resampling.BICUBIC))
         for step in self._geometry:
             image = step(image)
         return np.asarray(image)

@@ -10,7 +10,7 @@ from fedduet.backbone.jobs import Anchors, AnyWeights, Features, OnTowers
 from fedduet.core.identity import Unit, UserModule
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data, Partition
-from fedduet.data.protocol import UNDERSCORED, ProtocolName
+from fedduet.data.protocol import TEST_CROP, UNDERSCORED, ProtocolName
 from fedduet.federation.counts import Protocol
 
 CHECKPOINT = "checkpoint.npz"
@@ -91,7 +91,7 @@ class Run(OnTowers):
         for name in ("features", "unseen_features"):
             if fields.get(name):  # an image has the same features in either kind of cache
                 fields[name] = fields[name].replaced(test_only=False)
-        return fields
+        return fields | TEST_CROP if self.protocol == "authors" else fields
 
     @property
     def name(self) -> str:

@@ -22,7 +22,7 @@ CONTENT = {
     "steps": "the backbone changed",
 }
 """Fields whose values would tell a reader nothing."""
-FOLLOWING = {"features", "anchors", "unseen_features"}
+FOLLOWING = {"features", "anchors", "unseen_features", "test_crop"}
 """Fields that change only because another one does."""
 LATEST = 20
 """The most stored runs that one is compared with, field by field."""

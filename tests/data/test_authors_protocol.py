@@ -6,9 +6,13 @@ import numpy as np
 import open_clip
 import pytest
 import torch
+from PIL import Image
+from torchvision.transforms import InterpolationMode, RandomResizedCrop
+from torchvision.transforms.functional import resized_crop
 
 from fedduet.backbone.cache import read_features
 from fedduet.backbone.features import write_features
+from fedduet.backbone.pixels import Pixels, whole_pixel_box
 from fedduet.core.errors import UserError
 from fedduet.data.splits import capped_split, split
 from fedduet.federation.examples import Examples, Images
@@ -53,6 +57,25 @@ def test_a_test_image_has_one_crop_wherever_it_stands_and_a_training_image_has_n
     assert pixels(train).equal(pixels(train, crop_tests=False))
     assert (pixels(test) != pixels(test, crop_tests=False)).flatten(1).any(dim=1).all()
     assert pixels(test[::-1].copy())[0].equal(pixels(test[-1:])[0])
+
+
+@pytest.mark.parametrize("size", [(32, 32), (64, 60), (90, 30)])
+def test_the_crops_are_distributed_as_torchvisions(size):
+    torch.manual_seed(0)
+    rng, image, draws = np.random.default_rng(0), Image.new("RGB", size), range(3000)
+    ours = np.array([whole_pixel_box(*size, rng) for _ in draws])
+    boxes = (RandomResizedCrop.get_params(image, [0.9, 1], [3 / 4, 4 / 3]) for _ in draws)
+    theirs = np.array([(x, y, x + width, y + height) for y, x, height, width in boxes])
+    np.testing.assert_allclose(ours.mean(axis=0), theirs.mean(axis=0), atol=0.1)
+    np.testing.assert_allclose(ours.std(axis=0), theirs.std(axis=0), atol=0.1)
+
+
+def test_a_cropped_test_image_has_torchvisions_pixels(world, monkeypatch):
+    monkeypatch.setattr("fedduet.backbone.pixels.whole_pixel_box", lambda *_: (1, 0, 16, 14))
+    row = len(world.store) - 1
+    (ours,) = Pixels(world.store, world.backbone(), crop_tests=True).load([row])
+    theirs = resized_crop(world.store.image(row), 0, 1, 14, 15, [16, 16], InterpolationMode.BICUBIC)
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_cached_features_are_of_those_crops_and_never_of_the_plain_image(world, tmp_path):
