@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedduet.paper.bundled import on_the_papers_grid
 from fedduet.paper.comparison import findings
+from fedduet.paper.experiments import COSTS
 from fedduet.paper.frame import numbers, rows
 from fedduet.paper.layout import number
 from fedduet.paper.output import Output
@@ -129,7 +130,7 @@ class States:
     def figures(self) -> str:
         lines = []
         for section, _ in self._measured:
-            if section.name.startswith("figure"):
+            if section.name.startswith("figure") and section.drawing:
                 done = len(self._results.runs(section.paths))
                 lines.append(
                     {
@@ -139,6 +140,20 @@ class States:
                     }
                 )
         return markdown(pd.DataFrame(lines))
+
+    def costs(self) -> str:
+        """Figure 3's traffic and memory, for the short runs that are measured."""
+        cells = next(cells for section, cells in self._measured if section.name == COSTS)
+        cells = cells[~cells["missing"]]
+        values = cells.pivot(index="arm_label", columns="metric", values="value")
+        values = values.loc[cells["arm_label"].unique()]
+        traffic, memory = values["traffic_mb"], values["memory_mib"]
+        columns = {
+            "MB sent": traffic.map("{:,.1f}".format),
+            "Times Fed-Duet's": (traffic / traffic["Fed-Duet"]).map("{:.3f}".format),
+            "Memory in MiB": memory.map("{:,.0f}".format),
+        }
+        return markdown(pd.DataFrame(columns).reset_index(names="Method"))
 
     def claims(self) -> str:
         lines = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks import reproduction
+from benchmarks import reproduction, untrained
 from benchmarks.reproduction import markdown
 from fedduet.core.files import atomic, write_text
 from fedduet.core.source_code import ROOT, digest
@@ -92,7 +92,7 @@ def pages(bundle: Path) -> dict[Path, str]:
     runs, states = read_runs(bundle), reproduction.States(bundle)
     blocks = {
         ROOT / "README.md": [headline_table(runs), states.summary()],
-        ROOT / "docs" / "results.md": [all_studies(runs)],
+        ROOT / "docs" / "results.md": [all_studies(runs), untrained.table(runs), states.costs()],
         ROOT / "docs" / "reproduction.md": [states.tables(), states.figures(), states.claims()],
     }
     filled = {}

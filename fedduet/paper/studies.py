@@ -11,6 +11,7 @@ import pandas as pd
 from fedduet.backbone.jobs import Pruned, Student
 from fedduet.core.errors import UserError
 from fedduet.data.jobs import concentration
+from fedduet.data.protocol import AUTHORS_TEMPLATE
 from fedduet.data.source import source_of
 from fedduet.paper.experiments import SHORT_RUNS
 from fedduet.paper.measures import METRICS, Stored
@@ -133,10 +134,10 @@ def _settings(run: Run, row: str, others: list[Run]) -> tuple[str, dict[str, Any
 
 def _conditions(run: Run) -> list[str]:
     """How a run differs from its study, other than by its settings."""
+    remarks = [f'"{text}"' for text in run.template]
     if run.protocol == "authors":
-        remarks = ["the authors' protocol"]
-    else:
-        remarks = [f'"{text}"' for text in run.template]
+        own_texts = [] if run.template == (AUTHORS_TEMPLATE,) else remarks
+        remarks = ["the authors' protocol", *own_texts]
     if isinstance(run.weights, Pruned):
         remarks.append("pruned as the paper describes")
     if isinstance(run.weights, Student):
