@@ -131,7 +131,9 @@ def test_the_report_on_a_bundle_shows_every_run_with_no_configuration(tmp_path, 
     for table, value in (("table1", "78.90"), ("table20", "94.95")):
         shown = page[page.index(f'id="{table}"') :].partition("<h3")[0]
         assert re.search(rf">{value}</a><span[^>]*>1 of 3 seeds", shown)
-    assert not re.search(r">0 of \d+ margins positive<", page)
+    judged = re.findall(r">([^<]*)</span>\s*<details[^>]*><summary>0 of \d+ margins", page)
+    assert set(judged) == {"one seed, negative"}  # so none of them is "not run"
+    assert 'id="figure3_costs"' in page
 
 
 def test_the_plain_report_shows_imported_runs_that_its_configuration_lacks(
