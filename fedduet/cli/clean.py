@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from fedduet.core.errors import UserError
+from fedduet.paper.experiments import COSTS
 from fedduet.paper.output import Output
 from fedduet.paper.trials import TUNED
 from fedduet.pipeline.cost.forecast import size_text
@@ -15,8 +16,9 @@ from fedduet.pipeline.unused import Unused, running, unused
 def clean(plan: Plan, remove: bool, runs: Sequence[str] | None) -> None:
     """`runs` holds the keys of runs to remove. If it is empty, the user is asked about all."""
     jobs = list(Output(plan, "report").jobs.values())
-    with suppress(UserError):  # no method of this configuration has anything to tune
-        jobs += Output(plan, TUNED).jobs.values()
+    for name in (COSTS, TUNED):
+        with suppress(UserError):  # a configuration need not allow short runs, or tuning
+            jobs += Output(plan, name).jobs.values()
     found = unused(jobs, plan.results)
     doomed = []
     if remove:
