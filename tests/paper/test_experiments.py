@@ -15,7 +15,8 @@ from fedduet.backbone.pixels import Pixels
 from fedduet.backbone.pretrain import PREPROCESS
 from fedduet.check.world import ARCHITECTURE
 from fedduet.core.errors import UserError
-from fedduet.evaluation.inversion import invert
+from fedduet.evaluation.inversion import first_guess, invert
+from fedduet.evaluation.jobs import FORMAT as INVERSION
 from fedduet.paper import request
 from fedduet.paper.experiments import TARGETS
 from fedduet.paper.output import Output
@@ -134,7 +135,7 @@ def test_the_inversion_finds_a_picture_with_the_targets_feature(world):
         torch.from_numpy(world.features["image"][[0, 50]]),
     )
     torch.manual_seed(0)
-    pictures = invert(backbone, pixels, targets, 16, (1, 100))
+    pictures = invert(backbone, pixels, targets, torch.full((2, 3, 16, 16), 0.5), (1, 100))
     assert (pictures.shape, pictures.dtype) == ((2, 2, 16, 16, 3), np.uint8)
 
     def distance(images):
@@ -144,3 +145,29 @@ def test_the_inversion_finds_a_picture_with_the_targets_feature(world):
         distance(torch.from_numpy(pictures[:, 1]))
         < 0.1 * distance(torch.from_numpy(pictures[:, 0]))
     ).all()
+
+
+def test_the_first_guess_is_the_known_image_with_that_feature_or_else_grey():
+    torch.manual_seed(0)
+    features, images = torch.eye(8)[:5], torch.randint(256, (5, 4, 4, 3), dtype=torch.uint8)
+    guesses = first_guess(7 * torch.eye(8)[[3, 6]], features, images)
+    shrunk = 0.5 + (images[3].permute(2, 0, 1) / 255 - 0.5) / 1.1
+    torch.testing.assert_close(guesses[0], shrunk)
+    assert (guesses[1] == 0.5).all()
+    assert (first_guess(features, features[:0], images[:0]) == 0.5).all()
+
+
+def test_the_attacker_knows_no_image_that_it_is_scored_on(tmp_path, tiny_folder, monkeypatch):
+    known = []
+
+    def watched(targets, features, images):
+        known.extend(image.numpy().tobytes() for image in images)
+        return first_guess(targets, features, images)
+
+    monkeypatch.setattr("fedduet.evaluation.inversion.first_guess", watched)
+    config = {"backbone": f"local-dir:{tiny_folder}", "train_per_class": 1, "device": "cpu"}
+    job = Plan(config, tmp_path).inversion("digits", 0).replaced(steps=(1,))
+    arrays = INVERSION.read_arrays(ensure(job, tmp_path))
+    scored = {image.tobytes() for name in ("originals", "strangers") for image in arrays[name]}
+    assert (len(scored), len(known)) == (80, 20)
+    assert scored.isdisjoint(known)
