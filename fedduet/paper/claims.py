@@ -140,6 +140,7 @@ CLAIMS = (
         f"A summary cannot be inverted, even without noise (taken as a gain under {LIKENESS} dB).",
         "table5",
         resists_inversion,
+        "table5_pictures",
     ),
     Claim("The parametric pathway helps.", "table6", _ablation(("base", "base_no_pe"))),
     Claim("The semantic pathway helps.", "table6", _ablation(("base", "base_no_se"))),

@@ -11,7 +11,14 @@ import numpy as np
 
 from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
-from fedduet.evaluation.metrics import Accuracy, accuracy_by, likeness, recall, similarities
+from fedduet.evaluation.metrics import (
+    Accuracy,
+    accuracy_by,
+    likeness,
+    likeness_gain,
+    recall,
+    similarities,
+)
 from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
 from fedduet.runs.jobs import Run
 
@@ -63,12 +70,9 @@ class Stored:
         return arrays["pictures"][attack, step], arrays["originals"][:batch]
 
     def gain(self, at: Sequence[int]) -> float:
-        """A picture's PSNR, less its mean PSNR against batches of other images."""
         picture, originals = self.attack(at)
-        strangers, size = inversion.FORMAT.read_arrays(self.path)["strangers"], len(originals)
-        starts = range(0, len(strangers) - size + 1, size)
-        chance = [likeness(picture, strangers[start : start + size], "psnr") for start in starts]
-        return likeness(picture, originals, "psnr") - fmean(chance) if chance else nan
+        strangers = inversion.FORMAT.read_arrays(self.path)["strangers"]
+        return likeness_gain(picture, originals, strangers)
 
     def sizes(self, part: int | None) -> dict[str, Any]:
         manifest = sizes.FORMAT.read_json(self.path)

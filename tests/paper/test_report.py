@@ -161,6 +161,16 @@ def test_an_attack_is_judged_only_if_its_control_works(
     assert verdict(tmp_path, "cannot be inverted", lambda run: 60) == expected
 
 
+def test_the_pictures_seed_judges_the_attack_until_table_5_has_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stored, "gain", lambda _, at: [2, 0, 3, 0][at[0]])
+    monkeypatch.setattr(comparison, "CLAIMS", [c for c in CLAIMS if "inverted" in c.text])
+    plan = Plan({"preset": "paper", "datasets": "cifar100"}, tmp_path)
+    outputs = Output(plan, "table5"), finish(Output(plan, "table5_pictures"))
+    sections = [measured(each.sections[0], Results(tmp_path, True)) for each in outputs]
+    found = comparison.findings(sections)[0]
+    assert (found.claim.target, found.verdict) == ("table5_pictures", "one seed, negative")
+
+
 def test_the_gain_is_over_what_other_images_give(tmp_path):
     def grey(*levels):
         return np.array([np.full((8, 8, 3), level, np.uint8) for level in levels])
