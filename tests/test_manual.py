@@ -125,6 +125,13 @@ def test_a_row_says_whose_settings_it_has(tmp_path):
     assert sorted(results.read_runs(tmp_path)["Method"]) == sorted(f"FedCLIP, {r}" for r in remarks)
 
 
+def test_only_the_short_runs_for_costs_are_left_out_of_the_studies(tmp_path):
+    config = {"preset": "quick", "partitions": "iid", "train_per_class": 4, "test_per_class": 1}
+    fakes.finish(Output(Plan(config | {"methods": "fedclip"}, tmp_path), "figure3_costs"))
+    fakes.finish(Output(Plan(config | {"methods": "zeroshot"}, tmp_path), "table1"))
+    assert list(results.read_runs(tmp_path)["Method"]) == ["Zero-shot CLIP"]
+
+
 def test_a_private_row_names_its_other_settings_too(tmp_path):
     for settings in ({"epsilon": 3}, {"epsilon": 3, "text_weight": 0}):
         config = {"preset": "quick", "partitions": "iid", "methods": "fed_moments"}

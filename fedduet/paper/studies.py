@@ -72,8 +72,12 @@ def read_runs(records: Iterable[Path]) -> pd.DataFrame:
 
 def _has_useful_accuracy(run: Stored) -> bool:
     """The short runs that measure costs are tested on one image of each class."""
-    caps = ("train_per_class", "test_per_class")
-    is_short = all(getattr(run.job.data, name) == SHORT_RUNS.keys[name] for name in caps)
+    shape = {
+        "train_per_class": run.job.data.train_per_class,
+        "test_per_class": run.job.data.test_per_class,
+        "stop_after_task": run.job.stop_after_task,
+    }
+    is_short = all(value == SHORT_RUNS.keys[name] for name, value in shape.items())
     return not is_short and "diverged" not in run.record.data
 
 
