@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from fedduet.backbone.cache import read_features
 from fedduet.data.store import Store
 from fedduet.evaluation.inversion import KNOWN, STRANGERS, first_guess
-from fedduet.evaluation.metrics import likeness_gain
+from fedduet.evaluation.likenesses import gain
+from fedduet.evaluation.metrics import likeness
 from fedduet.paper.claims import LIKENESS
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
@@ -31,7 +32,8 @@ def gains(features: torch.Tensor, images: np.ndarray, size: int) -> np.ndarray:
     pictures = (255 * guesses).round().byte().permute(0, 2, 3, 1).numpy()
     found = []
     for picture, rows in zip(pictures, draws, strict=True):
-        found.append(likeness_gain(picture, images[rows[:size]], images[rows[size:]]))
+        psnr = np.array([likeness(picture, images[[row]], "psnr") for row in rows])
+        found.append(gain(psnr[:size], psnr[size:]))
     return np.array(found)
 
 

@@ -9,7 +9,7 @@ from fedduet.core.files import Format
 from fedduet.core.job import Job
 from fedduet.data.jobs import Data
 
-FORMAT = Format("fedduet-inversion", 2)
+FORMAT = Format("fedduet-inversion", 3)
 
 
 class Inversion(Job):

@@ -99,14 +99,6 @@ def likeness(picture: np.ndarray, originals: np.ndarray, metric: str) -> float:
     return float(max(structural_similarity(each, picture, channel_axis=2) for each in originals))
 
 
-def likeness_gain(picture: np.ndarray, originals: np.ndarray, strangers: np.ndarray) -> float:
-    """A picture's PSNR against its batch, less its mean PSNR against batches of other images."""
-    size = len(originals)
-    starts = range(0, len(strangers) - size + 1, size)
-    chance = _mean(likeness(picture, strangers[start : start + size], "psnr") for start in starts)
-    return likeness(picture, originals, "psnr") - chance
-
-
 def _mean(values: Iterable[float]) -> float:
     """Of those that are defined."""
     listed = [value for value in values if not isnan(value)]

@@ -11,11 +11,10 @@ import numpy as np
 
 from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
+from fedduet.evaluation import likenesses
 from fedduet.evaluation.metrics import (
     Accuracy,
     accuracy_by,
-    likeness,
-    likeness_gain,
     recall,
     similarities,
 )
@@ -63,16 +62,21 @@ class Stored:
         task = len(self.accuracy.steps) - 1 if at is None else at
         return f"{at}/" if isinstance(at, str) else f"task/{task}/"
 
-    def attack(self, at: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The picture at (attack, step, batch size), and the images behind its summary."""
-        arrays = inversion.FORMAT.read_arrays(self.path)
+    @cached_property
+    def attacks(self) -> dict[str, np.ndarray]:
+        """An inversion's pictures, and their scores."""
+        return likenesses.scored(inversion.FORMAT.read_arrays(self.path))
+
+    def scores(self, at: Sequence[int], metric: str) -> np.ndarray:
+        """Of the picture at (attack, step, batch size), against each image of its batch."""
         attack, step, batch = at
-        return arrays["pictures"][attack, step], arrays["originals"][:batch]
+        return self.attacks[metric][attack, step, :batch]
 
     def gain(self, at: Sequence[int]) -> float:
-        picture, originals = self.attack(at)
-        strangers = inversion.FORMAT.read_arrays(self.path)["strangers"]
-        return likeness_gain(picture, originals, strangers)
+        attack, step, _ = at
+        return likenesses.gain(
+            self.scores(at, "psnr"), self.attacks["strangers_psnr"][attack, step]
+        )
 
     def sizes(self, part: int | None) -> dict[str, Any]:
         manifest = sizes.FORMAT.read_json(self.path)
@@ -154,8 +158,8 @@ METRICS = {
     ),
     "positive_sim": Metric("Matched", lambda run, at: run.similarities(at)[0], decimals=4),
     "negative_sim": Metric("Others", lambda run, at: run.similarities(at)[1], decimals=4),
-    "psnr": Metric("PSNR", lambda job, at: likeness(*job.attack(at), "psnr")),
-    "ssim": Metric("SSIM", lambda job, at: likeness(*job.attack(at), "ssim"), decimals=3),
+    "psnr": Metric("PSNR", lambda job, at: float(job.scores(at, "psnr").max())),
+    "ssim": Metric("SSIM", lambda job, at: float(job.scores(at, "ssim").max()), decimals=3),
     "psnr_gain": Metric("Gain", lambda job, at: job.gain(at)),
     "n_classes": _size("Classes", "n_classes"),
     "n_train": _size("Train", "n_train"),

@@ -15,6 +15,7 @@ from fedduet.core.files import SCRATCH, Format, atomic, remove_scratch, sha256, 
 from fedduet.core.job import Job
 from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
+from fedduet.evaluation.likenesses import scored
 from fedduet.evaluation.metrics import accuracies, all_pairs
 from fedduet.federation.record import ARRAYS, EMBEDDINGS, FORMAT, IMPORTED, Record
 from fedduet.plugins.registry import Methods
@@ -64,6 +65,8 @@ def export(
             new += 1
             if isinstance(job, Run):
                 export_run(path, copy, with_embeddings=job.key in embedded)
+            elif isinstance(job, inversion.Inversion):
+                _export_inversion(job, path, copy)
             else:
                 _copy(path, copy)
     return Moved(new, len(done) - new, len(wanted) - len(done))
@@ -186,6 +189,14 @@ def export_run(path: Path, copy: Path, with_embeddings: bool = False) -> None:
     content = record.model_copy(update=changes).stored()
     lines = (f'"{name}":{json.dumps(v, separators=(",", ":"))}' for name, v in content.items())
     write_text(copy, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _export_inversion(job: inversion.Inversion, path: Path, copy: Path) -> None:
+    """Real images never leave. For an own dataset, neither do the attack's guesses at them."""
+    arrays = scored(inversion.FORMAT.read_arrays(path))
+    if job.data.own:
+        arrays.pop("pictures", None)
+    inversion.FORMAT.write_arrays(copy, arrays, compressed=True)
 
 
 def _without_paths(value: Any, name: str = "") -> Any:

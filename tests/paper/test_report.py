@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from fedduet.check import stand_ins
 from fedduet.core.errors import UserError
 from fedduet.evaluation import jobs as inversion
 from fedduet.paper import comparison, report
@@ -19,6 +20,7 @@ from fedduet.paper.output import Output
 from fedduet.paper.printed import printed
 from fedduet.paper.verdicts import Check, overall
 from fedduet.pipeline.plan import Plan
+from fedduet.runs import bundle
 from tests.fakes import finish, measured
 
 SMALL = {"preset": "paper", "datasets": "cifar100", "tasks": 2, "seeds": [0, 1, 2]}
@@ -184,6 +186,23 @@ def test_the_gain_is_over_what_other_images_give(tmp_path):
     inversion.FORMAT.write_arrays(job.output(tmp_path), arrays)
     stored = Stored(job.output(tmp_path))
     assert stored.gain((0, 0, 2)) == pytest.approx(20)  # a tenth of the error
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_bundle_has_no_real_image_and_gives_the_same_scores(tmp_path, own):
+    config = {"datasets": str(stand_ins.own_data(tmp_path) / "classes") if own else "digits"}
+    kept = {"psnr", "ssim", "strangers_psnr"}
+    here = finish(Output(Plan(config, tmp_path / "here"), "table5_pictures"))
+    bundle.export(here.jobs.values(), tmp_path / "here", tmp_path / "sent")
+    (sent,) = tmp_path.glob("sent/inversions/*/pictures.npz")
+    assert set(inversion.FORMAT.read_arrays(sent)) == (kept if own else kept | {"pictures"})
+
+    bundle.take_in(tmp_path / "sent", tmp_path / "there")
+    here.publish()
+    Output(Plan(config, tmp_path / "there"), "table5_pictures").publish()
+    tables = [(tmp_path / side / "table5_pictures.csv").read_text() for side in ("here", "there")]
+    assert "psnr_gain" in tables[0]
+    assert tables[0] == tables[1]
 
 
 def test_the_noise_is_a_one_sided_t_bound():

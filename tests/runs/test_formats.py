@@ -67,6 +67,13 @@ def test_version_1_of_the_inversion():
     arrays = inversion.FORMAT.read_arrays(V1 / "pictures.npz")
     assert arrays["originals"].shape == (16, 16, 16, 3)
     assert arrays["pictures"].shape == (4, 1, 16, 16, 3)
+    stored = Stored(V1 / "pictures.npz")
+    assert len(stored.scores((0, 0, 16), "ssim")) == 16
+    assert np.isnan(stored.gain((0, 0, 16)))  # it has no strangers
+
+
+def test_version_3_of_the_inversion():
+    assert Stored(V3 / "scored_pictures.npz").gain((0, 1, 16)) == pytest.approx(-0.0591, abs=1e-3)
 
 
 def test_version_1_of_the_prepared_data():
