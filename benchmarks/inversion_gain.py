@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from fedduet.backbone.cache import read_features
 from fedduet.data.store import Store
 from fedduet.evaluation.inversion import KNOWN, STRANGERS, first_guess
-from fedduet.evaluation.likenesses import gain
-from fedduet.evaluation.metrics import likeness
+from fedduet.evaluation.likenesses import gain, over_grey
 from fedduet.paper.claims import LIKENESS
 from fedduet.pipeline.builder import ensure
 from fedduet.pipeline.plan import Plan
@@ -24,16 +23,19 @@ DRAWS = 200
 
 
 def gains(features: torch.Tensor, images: np.ndarray, size: int) -> np.ndarray:
-    """For summaries of `size` images. The attacker has the first images, and they are not drawn."""
+    """For each draw, the gain of the guess from its own summary, and from another draw's.
+
+    The attacker has the first images, and they are never drawn.
+    """
     rng, others = np.random.default_rng(0), np.arange(KNOWN, len(images))
     draws = [rng.choice(others, size + STRANGERS, replace=False) for _ in range(DRAWS)]
     summaries = torch.stack([features[rows[:size]].mean(dim=0) for rows in draws])
     guesses = first_guess(summaries, features[:KNOWN], torch.from_numpy(images[:KNOWN]))
     pictures = (255 * guesses).round().byte().permute(0, 2, 3, 1).numpy()
     found = []
-    for picture, rows in zip(pictures, draws, strict=True):
-        psnr = np.array([likeness(picture, images[[row]], "psnr") for row in rows])
-        found.append(gain(psnr[:size], psnr[size:]))
+    for draw, rows in enumerate(draws):
+        (scores,) = over_grey(pictures[None, [draw, draw - 1]], images[rows])
+        found.append([gain(each[:size], each[size:]) for each in scores])
     return np.array(found)
 
 
@@ -52,10 +54,12 @@ def main() -> None:
     images = np.stack([np.asarray(store.image(row)) for row in rows])
     for size in (1, 16):
         found = gains(F.normalize(features, dim=-1), images, size)
-        print(
-            f"Batch of {size}: mean gain {found.mean():.2f} dB, standard deviation "
-            f"{found.std(ddof=1):.2f}, above {LIKENESS} dB in {np.mean(found > LIKENESS):.0%}"
-        )
+        for whose, values in zip(("its own", "another"), found.T, strict=True):
+            print(
+                f"Batch of {size}, from {whose} summary: mean gain {values.mean():.2f} dB, "
+                f"standard deviation {values.std(ddof=1):.2f}, "
+                f"above {LIKENESS} dB in {np.mean(values > LIKENESS):.0%} of the draws"
+            )
 
 
 if __name__ == "__main__":

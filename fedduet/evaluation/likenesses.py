@@ -19,8 +19,18 @@ def scored(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         "pictures": pictures,
         "psnr": _scores(pictures, originals, "psnr"),
         "ssim": _scores(pictures, originals, "ssim"),
-        "strangers_psnr": _scores(pictures, strangers, "psnr"),
+        "over_grey": over_grey(pictures, originals),
+        "strangers_over_grey": over_grey(pictures, strangers),
     }
+
+
+def over_grey(pictures: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Each picture's PSNR against each image, less that of a flat grey picture.
+
+    A dull image has a high PSNR against any smooth picture, which says nothing about the attack.
+    """
+    grey = np.full_like(pictures[:1, :1], 128)
+    return _scores(pictures, images, "psnr") - _scores(grey, images, "psnr")
 
 
 def _scores(pictures: np.ndarray, images: np.ndarray, metric: str) -> np.ndarray:
@@ -30,9 +40,9 @@ def _scores(pictures: np.ndarray, images: np.ndarray, metric: str) -> np.ndarray
     return scores
 
 
-def gain(psnr: np.ndarray, strangers_psnr: np.ndarray) -> float:
-    """A picture's best PSNR in its own batch, less the mean of its best in batches of strangers."""
-    size = len(psnr)
-    starts = range(0, len(strangers_psnr) - size + 1, size)
-    chance = [strangers_psnr[start : start + size].max() for start in starts]
-    return float(psnr.max()) - fmean(chance) if chance else nan
+def gain(own: np.ndarray, strangers: np.ndarray) -> float:
+    """A picture's best score in its own batch, less its mean best score in batches of strangers."""
+    size = len(own)
+    starts = range(0, len(strangers) - size + 1, size)
+    chance = [strangers[start : start + size].max() for start in starts]
+    return float(own.max()) - fmean(chance) if chance else nan

@@ -134,8 +134,8 @@ TARGETS = {
     "table4": table(ALIGNMENT_CAPTION, ALIGNMENT),
     "table5": table(
         "Laplace noise of scale σ on Fed-Duet's summaries. PSNR (dB) and SSIM are against the "
-        "best-matching image of the summary's batch. Gain is that PSNR less the PSNR against other "
-        "images; a batch of one is the control.",
+        "best-matching image of the summary's batch. Gain (dB) is what is left beyond a grey "
+        "picture and beyond chance. A batch of one is the control.",
         Part(
             "5a",
             AVG_LAST,

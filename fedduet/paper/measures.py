@@ -74,9 +74,8 @@ class Stored:
 
     def gain(self, at: Sequence[int]) -> float:
         attack, step, _ = at
-        return likenesses.gain(
-            self.scores(at, "psnr"), self.attacks["strangers_psnr"][attack, step]
-        )
+        strangers = self.attacks["strangers_over_grey"][attack, step]
+        return likenesses.gain(self.scores(at, "over_grey"), strangers)
 
     def sizes(self, part: int | None) -> dict[str, Any]:
         manifest = sizes.FORMAT.read_json(self.path)

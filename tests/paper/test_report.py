@@ -173,25 +173,31 @@ def test_the_pictures_seed_judges_the_attack_until_table_5_has_run(tmp_path, mon
     assert (found.claim.target, found.verdict) == ("table5_pictures", "one seed, negative")
 
 
-def test_the_gain_is_over_what_other_images_give(tmp_path):
+@pytest.mark.parametrize(
+    ("picture", "batch", "expected"),
+    [
+        (8, (200, 18), 20 * np.log10(110 / 10)),  # the best strangers are as near to grey as to 8
+        (128, (127, 20), 0),  # a blank picture gains nothing, though it is very like 127
+    ],
+)
+def test_the_gain_is_over_a_grey_picture_and_over_other_images(tmp_path, picture, batch, expected):
     def grey(*levels):
         return np.array([np.full((8, 8, 3), level, np.uint8) for level in levels])
 
     job = Plan({}, tmp_path).inversion("digits", 0).replaced(attacks=((2, 0),))
     arrays = {
-        "pictures": grey(0)[None],
-        "originals": grey(50, 2),
-        "strangers": grey(20, 90, 200, 20),
+        "pictures": grey(picture)[None],
+        "originals": grey(*batch),
+        "strangers": grey(68, 250, 200, 68),
     }
     inversion.FORMAT.write_arrays(job.output(tmp_path), arrays)
-    stored = Stored(job.output(tmp_path))
-    assert stored.gain((0, 0, 2)) == pytest.approx(20)  # a tenth of the error
+    assert Stored(job.output(tmp_path)).gain((0, 0, 2)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("own", [False, True])
 def test_a_bundle_has_no_real_image_and_gives_the_same_scores(tmp_path, own):
     config = {"datasets": str(stand_ins.own_data(tmp_path) / "classes") if own else "digits"}
-    kept = {"psnr", "ssim", "strangers_psnr"}
+    kept = {"psnr", "ssim", "over_grey", "strangers_over_grey"}
     here = finish(Output(Plan(config, tmp_path / "here"), "table5_pictures"))
     bundle.export(here.jobs.values(), tmp_path / "here", tmp_path / "sent")
     (sent,) = tmp_path.glob("sent/inversions/*/pictures.npz")

@@ -73,7 +73,7 @@ def test_version_1_of_the_inversion():
 
 
 def test_version_3_of_the_inversion():
-    assert Stored(V3 / "scored_pictures.npz").gain((0, 1, 16)) == pytest.approx(-0.0591, abs=1e-3)
+    assert Stored(V3 / "scored_pictures.npz").gain((0, 1, 16)) == pytest.approx(0.5347, abs=1e-3)
 
 
 def test_version_1_of_the_prepared_data():
@@ -202,7 +202,7 @@ def is_split(manifest):
 
 
 def test_version_2_of_the_inversion_and_version_1_of_the_sizes_and_the_references():
-    assert Stored(V3 / "pictures.npz").gain((0, 1, 16)) == pytest.approx(-0.0591, abs=1e-3)
+    assert Stored(V3 / "pictures.npz").gain((0, 1, 16)) == pytest.approx(0.5347, abs=1e-3)
     assert sizes.FORMAT.read_json(V3 / "sizes.json")["n_train"] == 50_000
     reference = Reference.read(V3 / "reference.json")
     assert reference.cases["skewed"]["scenario"] == "classes"
