@@ -149,9 +149,9 @@ def test_tables_5b_and_7_build_from_the_measured_files_alone(tmp_path):
     _, sizes = fakes.measured(Output(plan, "table7").sections[0], Results(tmp_path))
     assert list(sizes["value"]) == [100, 50_000, 10_000, 60_000, 200, 100_000, 10_000, 110_000]
 
-    output = Output(plan.varied({"datasets": "cifar100"}), "table5_pictures")
+    output = Output(plan, "table5_pictures")
     _, cells = fakes.measured(output.sections[0], Results(tmp_path))
     page = (ROOT / "docs" / "results.md").read_text("utf-8").replace("−", "-")
     last = cells[cells["variant"].str.contains("iter=1000")]
-    assert len(last) == 12
+    assert len(last) == 24
     assert all(f"| {cell.value:.{cell.decimals}f} " in page for cell in last.itertuples())
