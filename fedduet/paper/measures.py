@@ -12,12 +12,7 @@ import numpy as np
 from fedduet.data import sizes
 from fedduet.evaluation import jobs as inversion
 from fedduet.evaluation import likenesses
-from fedduet.evaluation.metrics import (
-    Accuracy,
-    accuracy_by,
-    recall,
-    similarities,
-)
+from fedduet.evaluation.metrics import Accuracy, accuracy_by, recall, similarities
 from fedduet.federation.record import ARRAYS, FORMAT, IMPORTED, Record
 from fedduet.runs.jobs import Run
 
