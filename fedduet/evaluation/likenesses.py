@@ -1,12 +1,26 @@
 """How like the real images an inversion's pictures are. A bundle has these, and no real image."""
 
-from collections.abc import Mapping
-from math import nan
+from collections.abc import Callable, Mapping
+from math import log10, nan
 from statistics import fmean
 
 import numpy as np
 
-from fedduet.evaluation.metrics import likeness
+ROUNDING_ERROR = 1 / 12
+"""The mean squared error of rounding to whole levels, below which images count as the same."""
+
+
+def psnr(picture: np.ndarray, image: np.ndarray) -> float:
+    """Eq. 13 for uint8 images. It stays finite if they are equal."""
+    error = np.mean(np.square(picture.astype(float) - image))
+    return 10 * log10(255**2 / max(error, ROUNDING_ERROR))
+
+
+def ssim(picture: np.ndarray, image: np.ndarray) -> float:
+    """Eq. 14 for uint8 images."""
+    from skimage.metrics import structural_similarity  # slow to import
+
+    return float(structural_similarity(image, picture, channel_axis=2))
 
 
 def scored(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -17,8 +31,8 @@ def scored(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     strangers = arrays.get("strangers", originals[:0])  # version 1 has none
     return {
         "pictures": pictures,
-        "psnr": _scores(pictures, originals, "psnr"),
-        "ssim": _scores(pictures, originals, "ssim"),
+        "psnr": _scores(pictures, originals, psnr),
+        "ssim": _scores(pictures, originals, ssim),
         "over_grey": over_grey(pictures, originals),
         "strangers_over_grey": over_grey(pictures, strangers),
     }
@@ -30,13 +44,15 @@ def over_grey(pictures: np.ndarray, images: np.ndarray) -> np.ndarray:
     A dull image has a high PSNR against any smooth picture, which says nothing about the attack.
     """
     grey = np.full_like(pictures[:1, :1], 128)
-    return _scores(pictures, images, "psnr") - _scores(grey, images, "psnr")
+    return _scores(pictures, images, psnr) - _scores(grey, images, psnr)
 
 
-def _scores(pictures: np.ndarray, images: np.ndarray, metric: str) -> np.ndarray:
+def _scores(
+    pictures: np.ndarray, images: np.ndarray, metric: Callable[[np.ndarray, np.ndarray], float]
+) -> np.ndarray:
     scores = np.empty((*pictures.shape[:2], len(images)))
     for attack, step, row in np.ndindex(scores.shape):
-        scores[attack, step, row] = likeness(pictures[attack, step], images[[row]], metric)
+        scores[attack, step, row] = metric(pictures[attack, step], images[row])
     return scores
 
 

@@ -90,15 +90,6 @@ def all_pairs(sums: Mapping[str, np.ndarray]) -> np.ndarray:
     return (sums["image_sum"] * sums["text_sum"]).sum(axis=1)
 
 
-def likeness(picture: np.ndarray, originals: np.ndarray, metric: str) -> float:
-    """`psnr` (Eq. 13) or `ssim` (Eq. 14) against the best-matching of some uint8 images."""
-    from skimage.metrics import peak_signal_noise_ratio, structural_similarity  # slow to import
-
-    if metric == "psnr":
-        return float(max(peak_signal_noise_ratio(each, picture) for each in originals))
-    return float(max(structural_similarity(each, picture, channel_axis=2) for each in originals))
-
-
 def _mean(values: Iterable[float]) -> float:
     """Of those that are defined."""
     listed = [value for value in values if not isnan(value)]

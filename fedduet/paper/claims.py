@@ -98,17 +98,23 @@ def sends_less(rivals: Sequence[str], factor: float, cells: pd.DataFrame) -> Ite
 
 
 def resists_inversion(cells: pd.DataFrame) -> Iterator[Check]:
-    """At the attack's last step. An attack that fails on a single image gives no verdict."""
+    """At the attack's last step. An attack that fails on a single image is inconclusive."""
     gains = {
         (cell.labels["dataset"], cell.labels["across"]): cell
         for cell in rows(cells)
         if cell.key.metric == "psnr_gain" and cell.key.variant.startswith("sigma=0;")
     }
     for (dataset, batch), cell in gains.items():
-        if batch != "Batch of 1":
-            control_works = gains[dataset, "Batch of 1"].value > LIKENESS
-            margins = [LIKENESS - gain for gain in cell.by_seed] if control_works else []
-            yield Check(f"{dataset}, {batch}, where the control's gain is over {LIKENESS}", margins)
+        if batch == "Batch of 1":
+            continue
+        text = f"{dataset}, {batch}, where the control's gain is over {LIKENESS}"
+        control = gains[dataset, "Batch of 1"]
+        if control.missing:
+            yield Check(text)
+        elif control.value > LIKENESS:
+            yield Check(text, [LIKENESS - gain for gain in cell.by_seed])
+        else:
+            yield Check(text, control_failed=True)
 
 
 def _ablation(*pairs: tuple[str, str]) -> Callable[[pd.DataFrame], Iterator[Check]]:

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 Verdict = Literal[
-    "fails", "one seed, negative", "not run", "within seed noise", "one seed, zero",
-    "one seed, positive", "holds",
+    "fails", "one seed, negative", "not run", "inconclusive", "within seed noise",
+    "one seed, zero", "one seed, positive", "holds",
 ]  # fmt: skip
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 """The worst first. One seed shows no noise, so it gives only the sign of a margin."""
@@ -21,6 +21,8 @@ class Check(NamedTuple):
     text: str
     margins: Sequence[float] = ()
     """One per seed. Runs at one seed share their partition, so differences are paired."""
+    control_failed: bool = False
+    """The experiment has run, but could not have refuted the claim. There are then no margins."""
 
     @property
     def margin(self) -> float:
@@ -35,6 +37,8 @@ class Check(NamedTuple):
 
     @property
     def verdict(self) -> Verdict:
+        if self.control_failed:
+            return "inconclusive"
         if np.isnan(self.margin):
             return "not run"
         tied = abs(self.margin) <= self.noise + 1e-9

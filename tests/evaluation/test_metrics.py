@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from fedduet.evaluation.metrics import Accuracy, accuracies, likeness, recall, similarities
+from fedduet.evaluation.likenesses import psnr, ssim
+from fedduet.evaluation.metrics import Accuracy, accuracies, recall, similarities
 from fedduet.evaluation.tallies import Retrieval, Scores
 from fedduet.federation.counts import Counts
 from fedduet.federation.record import Count
@@ -82,13 +83,12 @@ def test_alignment_from_sums_equals_the_mean_over_pairs(tasks, expected):
     assert similarities(kept) == approx(expected, nan_ok=True)
 
 
-def test_psnr_and_ssim_take_the_best_matching_image():
-    picture, *originals = (np.full((8, 8, 3), level, np.uint8) for level in (100, 200, 110))
-    assert likeness(picture, originals, "psnr") == approx(10 * log10(255**2 / 100))
+def test_psnr_and_ssim():
+    picture, image = (np.full((8, 8, 3), level, np.uint8) for level in (100, 110))
+    assert psnr(picture, image) == approx(10 * log10(255**2 / 100))
+    assert psnr(picture, picture) == approx(58.92, abs=0.01)
     c1 = (0.01 * 255) ** 2
-    assert likeness(picture, originals, "ssim") == approx(
-        (2 * 100 * 110 + c1) / (100**2 + 110**2 + c1)
-    )
+    assert ssim(picture, image) == approx((2 * 100 * 110 + c1) / (100**2 + 110**2 + c1))
 
 
 def test_traffic_and_memory_are_in_mb_and_mib(tmp_path):

@@ -154,7 +154,7 @@ def test_short_runs_judge_the_costs_until_figure_3_has_run(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("gain", "control", "expected"), [(0.5, 3, "holds"), (2, 3, "fails"), (0, 0.5, "not run")]
+    ("gain", "control", "expected"), [(0.5, 3, "holds"), (2, 3, "fails"), (0, 0.5, "inconclusive")]
 )
 def test_an_attack_is_judged_only_if_its_control_works(
     tmp_path, monkeypatch, gain, control, expected
@@ -173,11 +173,30 @@ def test_the_pictures_seed_judges_the_attack_until_table_5_has_run(tmp_path, mon
     assert (found.claim.target, found.verdict) == ("table5_pictures", "one seed, negative")
 
 
+def test_one_lucky_seed_does_not_overrule_a_control_that_fails_over_all_seeds(
+    tmp_path, monkeypatch
+):
+    def gain(stored, at):
+        control = 2 if stored.path == lucky else 0
+        return [0, 0, control, 0][at[0]]
+
+    monkeypatch.setattr(Stored, "gain", gain)
+    monkeypatch.setattr(comparison, "CLAIMS", [c for c in CLAIMS if "inverted" in c.text])
+    plan = Plan({"preset": "paper", "datasets": "cifar100"}, tmp_path)
+    outputs = [finish(Output(plan, name)) for name in ("table5", "table5_pictures")]
+    (lucky,) = (job.output(tmp_path) for job in outputs[1].jobs.values())
+    sections = [measured(each.sections[0], Results(tmp_path)) for each in outputs]
+    found = comparison.findings(sections)[0]
+    assert (found.claim.target, found.verdict) == ("table5", "inconclusive")
+
+
 @pytest.mark.parametrize(
     ("picture", "batch", "expected"),
     [
         (8, (200, 18), 20 * np.log10(110 / 10)),  # the best strangers are as near to grey as to 8
         (128, (127, 20), 0),  # a blank picture gains nothing, though it is very like 127
+        (128, (128, 20), 0),  # and though it is the very same
+        (8, (8, 200), 10 * np.log10(12 * 120**2)),  # an exact match counts as a rounding error
     ],
 )
 def test_the_gain_is_over_a_grey_picture_and_over_other_images(tmp_path, picture, batch, expected):
