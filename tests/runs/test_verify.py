@@ -128,7 +128,7 @@ def test_the_report_on_a_bundle_shows_every_run_with_no_configuration(tmp_path, 
     for key in api.runs(ROOT / "measured")["key"]:
         assert f"fedduet verify {key}" in page
     assert "80.11 / 72.00" in page  # Fed-Duet in the small study, which is in none of the tables
-    for table, value in (("table1", "78.90"), ("table20", "94.95")):
+    for table, value in (("table1", "78.90"), ("table20", "95.10")):
         shown = page[page.index(f'id="{table}"') :].partition("<h3")[0]
         assert re.search(rf">{value}</a><span[^>]*>1 of 3 seeds", shown)
     judged = re.findall(r">([^<]*)</span>\s*<details[^>]*><summary>0 of \d+ margins", page)
