@@ -88,10 +88,15 @@ class Section(Value):
     drawing: str
     parts: list[tuple[Part, list[Cell]]]
     setting: Setting
-    comparable: bool
-    """Whether its backbone, data, scale and settings are the paper's."""
+    differences: list[str]
+    """The keys of the configuration in which its runs differ from the paper's."""
     whole: bool
     """Whether it has the paper's methods, datasets, partitions and tasks, and no other grid."""
+
+    @property
+    def comparable(self) -> bool:
+        """Whether its backbone, data, scale and settings are the paper's."""
+        return not self.differences
 
     @property
     def cells(self) -> list[Cell]:

@@ -56,25 +56,26 @@ def plan_section(
         drawing=target.drawing,
         parts=parts,
         setting=setting,
-        comparable=_is_comparable(plan, target, rows, datasets),
+        differences=_differences(plan, target, rows, datasets),
         whole=_is_whole(plan, target),
     )
     return section, jobs
 
 
-def _is_comparable(plan: Plan, target: Target, rows: list[str], datasets: list[Data]) -> bool:
+def _differences(plan: Plan, target: Target, rows: list[str], datasets: list[Data]) -> list[str]:
     config, parts = plan.config, target.parts
     swept = {name for part in parts for arm in part.arms for name in arm.point}
-    stops = config.stop_after_task or config.stop_after_round
+    if any(part.class_orders for part in parts):
+        swept.add("class_order")
+    found = [k for k in PAPER_KEYS if k in swept or getattr(config, k) != getattr(_paper(), k)]
+    if any(part.each != "round" for part in parts):
+        found += [key for key in ("stop_after_task", "stop_after_round") if getattr(config, key)]
+    if any(plan.changed_settings(row) for row in rows):
+        found.append("settings")
     papers = {name for part in parts for name in part.datasets}
-    return (
-        all(getattr(config, key) == getattr(_paper(), key) for key in PAPER_KEYS)
-        and not swept & {*PAPER_KEYS}
-        and not any(part.class_orders for part in parts)
-        and not (stops and any(part.each != "round" for part in parts))
-        and not any(plan.changed_settings(row) for row in rows)
-        and all(data.name in papers and _is_official(data) and not data.own for data in datasets)
-    )
+    if any(data.name not in papers or data.own or not _is_official(data) for data in datasets):
+        found.append("datasets")
+    return found
 
 
 def _is_whole(plan: Plan, target: Target) -> bool:

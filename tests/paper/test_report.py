@@ -248,6 +248,13 @@ def test_a_method_has_one_colour_and_a_band_over_seeds(tmp_path):
     assert len(colours) == len({colour for _, colour in colours}) == len(LOOKS)
 
 
+def test_a_figure_under_the_papers_preset_names_what_was_changed(tmp_path):
+    config = {"preset": "paper", "seeds": 0, "methods": "fedclip", "datasets": "digits"}
+    section = finish(Output(Plan(config | {"rounds": 3}, tmp_path), "figure2")).sections[0]
+    figure = draw(*measured(section, Results(tmp_path)), Results(tmp_path)).figure
+    assert figure.get_suptitle().endswith("; changed: rounds, datasets")
+
+
 LABEL = "R&D_50% <b> $x^{$"
 
 

@@ -38,7 +38,7 @@ def draw(section: Section, cells: pd.DataFrame, results: Results) -> Drawing:
             warning = describe(section, cells, results).not_comparable
             drawing.figure.set_label(warning)
             if not section.setting.note_in_comment:
-                drawing.figure.suptitle(warning, fontsize=7, color="#555555")
+                drawing.figure.suptitle(warning, fontsize=7, color="#555555", wrap=True)
     return drawing
 
 
