@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fedduet.check.plugin import uses_gradients
+from fedduet.check.rehearsal import Rehearsal
 from fedduet.core.compute import Compute
 from fedduet.core.errors import Stopped
 from fedduet.core.source_code import ROOT
@@ -50,6 +51,16 @@ def test_a_run_is_stopped_resumed_and_recorded(plan, row, monkeypatch):
     assert record.environment["device"] == torch.cuda.get_device_name()
     assert record.environment["precision"] in ("bfloat16", "float16")
     assert record.memory["kind"] == "cuda allocator"
+
+
+@pytest.fixture(scope="module")
+def rehearsal(tmp_path_factory):
+    return Rehearsal(tmp_path_factory.mktemp("store"), torch.device("cuda"), True, False)
+
+
+@pytest.mark.parametrize("method", method_names())
+def test_a_round_agrees_with_the_cpu_as_the_doctor_demands(rehearsal, method):
+    assert 0 < rehearsal.gap(method, {}) <= rehearsal.tolerance
 
 
 def waits(work):

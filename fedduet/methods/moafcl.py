@@ -127,8 +127,11 @@ class MoAFCL(Generating[Settings]):
     def train(self, client: State, message: Message, shard: Examples, turn: Turn) -> Message:
         restore(self.generator, message)
         if (turn.task.index, turn.round) == (0, 0):  # each client begins with an adapter of its own
+            # It is drawn on the host, since a GPU would give the same seed other numbers.
+            self.generator.cpu()
             self.generator.body.reset_parameters()
             self.generator.head.reset_parameters()
+            self.generator.to(self.device)
 
         def losses(batch: Batch) -> Losses:
             contexts = self.generator(batch.frozen(self.feature), training=True)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fedduet.check.elsewhere import ELSEWHERE, Elsewhere
 from fedduet.check.plugin import uses_gradients
 from fedduet.check.suite import leaks
 from fedduet.core.errors import UserError
@@ -36,6 +37,23 @@ def test_a_leak_would_be_seen(world):
             return {**reply, "extra": client["model/semantic.context"].flatten().clone()}
 
     assert leaks(world.trial("fedduet", kind=Leaky), "") == {"model/semantic.context"}
+
+
+@pytest.mark.every_method(gradient=True)
+def test_first_weights_are_drawn_on_the_host(world, method):
+    """A GPU has a generator of its own, so the seed would start from another model there."""
+    drawn_there = []
+
+    class Draws(Elsewhere):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            if function.__name__.endswith(("uniform_", "normal_")) and self.holds(result):
+                drawn_there.append(tuple(result.shape))
+            return result
+
+    with Draws():
+        world.trial(method, (4,), device=ELSEWHERE, rounds=1).learn()
+    assert not drawn_there
 
 
 @pytest.mark.parametrize("method", ["moafcl", "fedweit", "fedknow"])
