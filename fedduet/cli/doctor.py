@@ -71,7 +71,11 @@ def _computing(plan: Plan) -> Iterator[Finding]:
                 yield Finding("FAULT", method, f"{type(error).__name__}: {error}")
             else:
                 text = f"logits differ from float32 on the CPU by {gap:.2%} of their size"
-                yield Finding("ok" if gap <= rehearsal.tolerance else "FAULT", method, text)
+                if gap <= rehearsal.tolerance:
+                    yield Finding("ok", method, text)
+                else:
+                    cause = "A usual cause is a layer whose first weights are drawn on the GPU"
+                    yield Finding("FAULT", method, f"{text}. {cause}")
 
 
 def _disk(plan: Plan) -> Iterator[Finding]:

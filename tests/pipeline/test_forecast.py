@@ -65,6 +65,16 @@ def test_every_method_can_be_timed(method, tiny_folder, tmp_path):
     assert pace.private_bytes > 0 or not declaration(method).about.personal
 
 
+def test_a_method_is_timed_on_a_frozen_backbone_after_one_that_tunes_it(tiny_folder, tmp_path):
+    plan = Plan({"backbone": f"local-dir:{tiny_folder}", "train_per_class": 1}, tmp_path)
+    runs = [plan.run(method, "digits", "iid", 10, 0) for method in ("fedavg", "pfedmoap")]
+    watch, unfrozen = Stopwatch(runs), []
+    for run in runs:
+        watch.pace([run])
+        unfrozen.append(any(weight.requires_grad for weight in watch.backbone.model.parameters()))
+    assert unfrozen == [True, False]
+
+
 def test_plan_times_the_runs_and_stores_nothing(tmp_path, capsys):
     main(["plan", "table1", f"--results={tmp_path}", "--config", "methods=fedclip"])
     output = capsys.readouterr().out

@@ -31,7 +31,14 @@ class Stopwatch:
         """Seconds for one image's frozen features, once a method has been timed."""
 
     def pace(self, runs: list[Run]) -> Pace:
-        """For runs of one method. The first of two tasks warms up, and the second is timed.
+        """For runs of one method."""
+        if self.backbone.device.type == "cuda":
+            # A GPU prepares its kernels for each new shape, which outweighs so few steps.
+            self._timed(runs)
+        return self._timed(runs)
+
+    def _timed(self, runs: list[Run]) -> Pace:
+        """The first of two tasks warms up, and the second is timed.
 
         Cost is linear in the classes of a task, so their mean, weighted by work, stands for all.
         """

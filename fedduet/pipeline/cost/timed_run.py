@@ -118,6 +118,7 @@ class TimedRun:
     ) -> None:
         module = import_method(method, user_code)
         self.images, validated, backbone = images, module.Settings(**settings), images.backbone
+        backbone.model.requires_grad_(False)  # a method that was timed earlier may have unfrozen it
         anchors = 0.02 * torch.randn(validated.anchor_count() or 0, backbone.text_width)
         names = class_names(len(tasks[-1].seen))
         setup = Setup(backbone, names, clients, len(tasks), anchors, tasks[0].stream)
