@@ -36,7 +36,7 @@ def test_the_shipped_count_of_calls_is_that_of_the_code():
 
 def test_a_step_takes_the_longer_of_the_hosts_and_the_cards_time(paper, monkeypatch):
     nothing = counts.Count(0, 0, 0, 0)
-    step = counts.Count(calls=3000, half=4e11, single=1e11, moved=2e9)  # 30 ms, and 5 + 2.5 + 2.5
+    step = counts.Count(calls=1200, half=4e11, single=1e11, moved=2e9)  # 30 ms, and 5 + 2.5 + 2.5
     cost = counts.Cost(step, nothing, nothing, memory=5e9, upload=1e8)
     monkeypatch.setattr(estimate, "_costs", lambda run: (cost,) * 5)
     run = paper.run("fedavg", "cifar100", "iid", 5, 0)

@@ -1,6 +1,6 @@
 """From counted work to time and memory: on an RTX 4090, and to ask a cluster for.
 
-The rates here are assumptions, and no GPU has been timed. docs/performance.md gives the method.
+All the rates but CALL_SECONDS are assumptions. docs/performance.md gives the method.
 No key depends on this module, so an estimate can be corrected without repeating any run.
 """
 
@@ -18,7 +18,8 @@ from fedduet.pipeline.cost import counts, work
 from fedduet.pipeline.cost.counts import BATCH, TEST_BATCH, Cost, Count
 from fedduet.runs.jobs import Run
 
-CALL_SECONDS = 10e-6
+CALL_SECONDS = 25e-6
+"""As `benchmarks.sharing` measured it on the host of an H100."""
 UPLOAD_SECONDS = 2e-9
 """For each byte of an upload, which the host copies, averages, compares and loads again."""
 START_SECONDS = 30
