@@ -106,6 +106,7 @@ def test_a_hook_that_would_be_bypassed_is_refused(world):
         backbone.image(torch.rand(1, 3, 16, 16))
 
 
+@pytest.mark.memory
 def test_memory_counts_a_clients_work_and_not_the_features_held_for_it(world):
     megabytes = 64 * 2**20
 
