@@ -9,6 +9,8 @@ import sys
 import time
 
 from fedduet.core.source_code import ROOT
+from fedduet.pipeline.builder import ensure
+from fedduet.pipeline.plan import Plan
 
 TABLE = "results/table1.tex"
 
@@ -20,6 +22,12 @@ def copy_project(folder):
     for name in ("Snakefile", "config.yaml"):
         shutil.copy(ROOT / name, folder)
     return folder
+
+
+def store_backbone(project, folder):
+    """Snakemake would start a process for this job, which would spend its time importing torch."""
+    results = project / "results"
+    ensure(Plan({"backbone": f"local-dir:{folder}"}, results).weights, results)
 
 
 def call(project, module, *arguments, succeeds=True, **environment):

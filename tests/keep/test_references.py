@@ -1,5 +1,9 @@
 """The stored reference values hold, and they notice edits that change results."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 from fedduet.check.cases import method_cases
@@ -8,7 +12,7 @@ from fedduet.check.references import difference, references
 from fedduet.check.stored import SHIPPED, Reference
 from fedduet.federation.settings import TrainSettings
 from fedduet.plugins.registry import Methods, method_names
-from tests.project import call, copy_project, edit
+from tests.project import copy_project, edit
 
 UNITS = shipped_units()
 HARMFUL = {
@@ -33,14 +37,25 @@ HARMFUL = {
     ),
     "class renamed": ("sources.caltech101", "data/sources/caltech101.py", '"airplane",', '"bird",'),
 }  # fmt: skip
-DIFFERENCE = """
+DIFFERENCES = """
+import json
+import multiprocessing
 import sys
 
-from fedduet.check.references import references
-from fedduet.check.stored import SHIPPED, Reference
+import open_clip  # This takes seconds, so it is done once for all the forked processes.
 
-with references() as runs:
-    print(runs.difference(sys.argv[1], Reference.read(SHIPPED / f"{sys.argv[1]}.json").cases))
+
+def difference(project, unit):
+    sys.path.insert(0, project)
+    from fedduet.check.references import references
+    from fedduet.check.stored import SHIPPED, Reference
+
+    with references() as runs:
+        return runs.difference(unit, Reference.read(SHIPPED / f"{unit}.json").cases)
+
+
+with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    print(json.dumps(pool.starmap(difference, json.loads(sys.argv[1]), chunksize=1)))
 """
 
 
@@ -96,13 +111,20 @@ def test_only_rounding_counts_as_the_same(now, found):
     assert difference({"weights": [1.0, -2.0], "counts": "abc"}, now) == found
 
 
+@pytest.fixture(scope="module")
+def differences(tmp_path_factory):
+    """What the references say of each harmful edit, made in a copy of the project of its own."""
+    copies = []
+    for unit, file, old, new in HARMFUL.values():
+        project = copy_project(tmp_path_factory.mktemp("edited"))
+        edit(project / "fedduet" / file, old, new)
+        copies.append((str(project), unit))
+    printed = subprocess.check_output([sys.executable, "-c", DIFFERENCES, json.dumps(copies)])
+    return dict(zip(HARMFUL, json.loads(printed), strict=True))
+
+
 @pytest.mark.keep
 @pytest.mark.parametrize("name", HARMFUL)
-def test_an_edit_that_changes_results_is_noticed(tmp_path, name):
-    unit, file, old, new = HARMFUL[name]
-    project = copy_project(tmp_path)
-    edit(project / "fedduet" / file, old, new)
-    (project / "difference.py").write_text(DIFFERENCE)
-    output = call(project, "difference", unit)
-    assert "in the case" in output
-    assert "it ends in" not in output
+def test_an_edit_that_changes_results_is_noticed(differences, name):
+    assert "in the case" in differences[name]
+    assert "it ends in" not in differences[name]

@@ -33,7 +33,7 @@ from fedduet.runs import bundle
 from fedduet.runs.damage import damaged
 from fedduet.runs.train import Training
 from tests import fakes
-from tests.project import TABLE, copy_project, snakemake, wait_for
+from tests.project import TABLE, copy_project, snakemake, store_backbone, wait_for
 
 
 @pytest.fixture
@@ -175,8 +175,9 @@ def test_an_impossible_record_is_neither_tabulated_nor_imported(tmp_path, harm, 
 
 
 @pytest.mark.process
-def test_a_run_that_outlives_a_killed_snakemake_is_not_trained_again(config, tmp_path):
+def test_a_run_that_outlives_a_killed_snakemake_is_not_trained_again(config, tmp_path, tiny_folder):
     project = copy_project(tmp_path)
+    store_backbone(project, tiny_folder)
     config |= {"methods": "fedclip", "partitions": "iid"}
     (project / "config.yaml").write_text(yaml.dump(config))
     command = [sys.executable, "-m", "snakemake", "--cores", "all", TABLE]

@@ -18,7 +18,7 @@ from fedduet.federation.record import Record
 from fedduet.paper.output import Output
 from fedduet.pipeline.plan import Plan
 from tests import fakes
-from tests.project import TABLE, copy_project, edit, snakemake, trained, values
+from tests.project import TABLE, copy_project, edit, snakemake, store_backbone, trained, values
 
 pytestmark = pytest.mark.process
 
@@ -30,6 +30,7 @@ def project(tmp_path, tiny_folder):
     (tmp_path / "run").write_text('#!/bin/sh\nexec "$@"\n')  # the packages are installed already
     (tmp_path / "run").chmod(0o755)
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    store_backbone(tmp_path, tiny_folder)
     return tmp_path
 
 

@@ -18,7 +18,7 @@ from fedduet.paper.output import Output
 from fedduet.pipeline.cost import estimate
 from fedduet.pipeline.plan import Plan
 from tests.conftest import need
-from tests.project import TABLE, copy_project, edit, values, wait_for
+from tests.project import TABLE, copy_project, edit, store_backbone, values, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -161,6 +161,7 @@ def test_partitions_a_retry_and_preemption(inside, tmp_path, tiny_folder):
 def test_runs_share_one_card_of_a_model_with_a_hyphen(inside, tmp_path, tiny_folder):
     """Each of the first two runs waits for the other, so they must be at work together."""
     project = copy_project(tmp_path)
+    store_backbone(project, tiny_folder)
     stand_ins.cifar100(tmp_path / "data", train=2, test=1)
     edit(project / "workflow/profiles/slurm/config.yaml", "# slurm_extra:", "slurm_extra:")
     with (project / "fedduet/methods/fedprox.py").open("a") as file:
@@ -182,6 +183,7 @@ def test_runs_share_one_card_of_a_model_with_a_hyphen(inside, tmp_path, tiny_fol
 @pytest.mark.parametrize("inside", [2], indirect=True)
 def test_no_answer_the_time_limit_and_forgotten_jobs(inside, tmp_path, tiny_folder, monkeypatch):
     project = copy_project(tmp_path)
+    store_backbone(project, tiny_folder)
     (squeue := tmp_path / "squeue").write_text(BUSY.format(tmp_path, shutil.which("squeue")))
     squeue.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
