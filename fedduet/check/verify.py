@@ -190,7 +190,7 @@ def as_text(compared: Sequence[Compared]) -> str:
     lines = [f"{'':34}{'stored':>10}{'again':>10}{'difference':>12}{'tolerance':>11}"]
     for name, stored, again, tolerance in compared:
         lines.append(
-            f"{name:34}{stored:10.3f}{again:10.3f}{again - stored:+12.3f}{tolerance:11.3f}"
+            f"{name:34}{stored:10.3f}{again:10.3f}{again - stored:+z12.3f}{tolerance:11.3f}"
         )
     if all(each.stored == each.again for each in compared):
         return "\n".join([*lines, "The runs are identical in these values."])

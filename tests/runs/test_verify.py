@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fedduet import api
-from fedduet.check.verify import Verification
+from fedduet.check.verify import Compared, Verification, as_text
 from fedduet.cli import main
 from fedduet.core.source_code import ROOT
 from fedduet.federation.record import Record
@@ -90,6 +90,10 @@ def test_a_stop_within_a_task_compares_losses(verify, monkeypatch):
 
     monkeypatch.setattr(FedCLIP, "train", train)
     assert verify("--stop-after-round=1")[0] == 3
+
+
+def test_a_difference_that_rounds_to_nothing_has_no_minus_sign():
+    assert " +0.000 " in as_text([Compared("loss", 2.831, 2.831 - 1e-7, 0.1)])
 
 
 def test_an_error_has_another_exit_code_and_trains_nothing(verify, sent, tmp_path):
