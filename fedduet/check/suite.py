@@ -25,8 +25,9 @@ LONG = {"rounds": 10, "epochs": 10, "batch_size": 18}
 EAGER = {
     **{name: {"lr": 1e-3} for name in FULL_TUNING},
     "fedclip": {"weight_decay": 0, "lr": 3e-2},
-    "fedknow": {**LONG, "softmax": False, "weight_decay": 0, "lr": 3e-3},
-    "fedweit": {**LONG, "softmax": False, "lr": 1e-3},
+    # Without their softmax or at a higher rate, the CPU's rounding decides these two scores.
+    "fedknow": {**LONG, "dropout": 0, "weight_decay": 0, "lr": 1e-3},
+    "fedweit": {**LONG, "dropout": 0, "lr": 1e-3},
     "moafcl": {**LONG, "weight_decay": 0, "lr": 3e-3, "adapters": 1},
     "pfedmoap": {**LONG, "optimiser": "adam"},
     "powder": {**LONG, "lr": 0.05},
