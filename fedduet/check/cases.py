@@ -52,16 +52,17 @@ SCENARIOS: dict[str, dict[str, Any]] = {
 }
 SMALL = {
     "rounds": 2, "epochs": 1, "batch_size": 4, "lr": 4e-3, "eps": 1e-2, "gate_epochs": 2,
-    "dimension": 32, "repeatable_noise": True,
+    "dimension": 32, "repeatable_noise": True, "attraction": 10,
 }  # fmt: skip
-"""Large steps show a small change. With a large eps, Adam does not magnify mere rounding."""
+"""Large steps show a small change. With a large eps and a light attraction, training does not
+magnify mere rounding."""
 TRAINING = {
     "rounds": 3, "participation": 0.6, "random_crop": True, "epochs": 2, "batch_size": 3,
     "weight_decay": 0.3, "betas": [0.7, 0.9], "warmup_steps": 2, "clip_norm": 0.7,
 }  # fmt: skip
-STEPS = {"lr": 4e-3, "eps": 1e-3, "batch_size": 2, "warmup_steps": 1, "penalty": 0.3}
+STEPS = {"lr": 2e-3, "eps": 1e-3, "batch_size": 2, "warmup_steps": 1, "penalty": 0.3}
 """For a variant. Its schedule shows only over several steps, and its estimates only under a light
-penalty."""
+penalty. At this eps, a higher rate makes full tuning's values depend on the CPU."""
 MOMENTUM = {"optimiser": "sgd", "betas": [0.7, 0.9], "lr": 0.01, "epochs": 4, "warmup_steps": 50}
 CHOICES: dict[str, Any] = {
     "layers": ["last2", "last4", "mean0"],

@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from fedduet.backbone.fetch import save
 from fedduet.check.cases import method_cases
 from fedduet.check.keep import fault_of, is_current, shipped_units
-from fedduet.check.references import difference, references
+from fedduet.check.references import TOLERANCE, difference, references
 from fedduet.check.stored import SHIPPED, Reference
 from fedduet.federation.settings import TrainSettings
 from fedduet.plugins.registry import Methods, method_names
@@ -31,6 +33,12 @@ HARMFUL = {
     ),
     "less privacy noise": (
         "methods.fed_moments", "methods/_privacy.py", "exact + sigma *", "exact + sigma / 10 *"
+    ),
+    "last upload not kept": (
+        "methods.fedavg", "methods/fedavg.py", "if self.settings.keeps_last:", "if False:"
+    ),
+    "a weaker pull": (
+        "methods.fed_cprompt", "methods/fed_cprompt.py", "pull = settings", "pull = 0.9 * settings"
     ),
     "no summary noise": (
         "methods.fedduet", "methods/fedduet/method.py", "self.settings.summary_noise", "0"
@@ -81,6 +89,23 @@ def test_the_code_gives_its_stored_values(runs, unit):
     assert all("error" not in case["values"] for case in stored(unit).cases.values())
     assert set(stored(unit).cases) >= set(runs.cases(unit)) != set()
     assert fault_of(UNITS[unit], runs) is None
+
+
+@pytest.mark.keep
+@pytest.mark.parametrize("unit", ["methods.fedavg", "methods.fed_cprompt"])
+@pytest.mark.parametrize("towards", [-torch.inf, 0.0, torch.inf])
+def test_the_most_sensitive_cases_leave_room_for_another_cpu(unit, towards, monkeypatch):
+    """A change in the last bit of the backbone's weights stands in for other rounding."""
+
+    def save_nudged(folder, model, *facts):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.nextafter(torch.tensor(towards))
+        save(folder, model, *facts)
+
+    monkeypatch.setattr("fedduet.check.cases.save", save_nudged)
+    monkeypatch.setattr("fedduet.check.references.TOLERANCE", TOLERANCE / 2)
+    with references() as runs:
+        assert runs.difference(unit, stored(unit).cases) is None
 
 
 def test_every_setting_is_away_from_its_default_in_some_case():
